@@ -1,0 +1,51 @@
+"""Fused reductions for JAX: each byte crosses memory once, forward and backward."""
+
+from pallas_reduce._src.config import use_backend
+from pallas_reduce._src.explain import explain
+from pallas_reduce._src.fuse import fuse
+from pallas_reduce._src.ops.gemv import gemv
+from pallas_reduce._src.ops.losses import cross_entropy, linear_cross_entropy
+from pallas_reduce._src.ops.norms import (
+    add_layer_norm,
+    add_rms_norm,
+    center,
+    layer_norm,
+    mean_normalize,
+    rms_norm,
+    standardize,
+)
+from pallas_reduce._src.ops.reducers import all, any, argmax, argmin, max, min, prod, sum
+from pallas_reduce._src.ops.softmax import log_softmax, logsumexp, softmax
+from pallas_reduce._src.ops.statistics import mean, std, var
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "center",
+    "cross_entropy",
+    "explain",
+    "fuse",
+    "gemv",
+    "layer_norm",
+    "linear_cross_entropy",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "mean_normalize",
+    "min",
+    "prod",
+    "rms_norm",
+    "softmax",
+    "standardize",
+    "std",
+    "sum",
+    "use_backend",
+    "var",
+]

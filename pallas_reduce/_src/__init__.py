@@ -1,0 +1,1 @@
+"""The implementation. Only the names in `pallas_reduce` itself are public."""

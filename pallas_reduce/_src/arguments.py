@@ -1,0 +1,132 @@
+"""Checking the arguments that operations share, and compiling operations."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_reduce._src import config, dtypes
+
+Axis = int | Sequence[int] | None
+AxisName = Any
+T = TypeVar("T")
+
+_ARRAYS = (jax.Array, np.ndarray)
+_ARRAY_LIKE = (*_ARRAYS, np.generic, bool, int, float, complex)
+
+
+def as_array(name: str, argument: str, x: Any) -> Array:
+    if not isinstance(x, _ARRAY_LIKE):
+        raise TypeError(
+            f"{name}: {argument} must be an array or a scalar, but is a {type(x).__name__}."
+            " Convert it with jnp.asarray."
+        )
+    return jnp.asarray(x)
+
+
+def as_inexact(x: Array) -> Array:
+    """Promotes integers and bools as jax.numpy does."""
+    if dtypes.is_inexact(x.dtype):
+        return x
+    return x.astype(dtypes.FLOAT64 if x.dtype.itemsize == 8 else dtypes.FLOAT32)
+
+
+def static_axis(name: str, axis: Any) -> int | tuple[int, ...] | None:
+    if axis is None or type(axis) is int:
+        return axis
+    try:
+        if isinstance(axis, Sequence) or np.ndim(axis):
+            return tuple(map(operator.index, axis))
+        return operator.index(axis)
+    except TypeError:
+        raise TypeError(
+            f"{name}: axis must be None, an integer or a sequence of integers, known while"
+            f" tracing, but is {axis!r}."
+        ) from None
+
+
+def row_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:
+    """The reduced axes, in ascending order."""
+    if axis is None:
+        return tuple(range(rank))
+    given = (axis,) if isinstance(axis, int) else axis
+    for d in given:
+        if not -rank <= d < rank:
+            raise ValueError(f"{name}: axis {d} is out of bounds for an array of rank {rank}.")
+    axes = sorted(d % rank for d in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis {axis} names the same axis twice.")
+    return tuple(axes)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def check_broadcasts(name: str, argument: str, value: Array | None, shape: Sequence[int]) -> None:
+    if value is not None and not broadcasts_to(value.shape, shape):
+        raise ValueError(
+            f"{name}: {argument} has shape {value.shape}, which does not broadcast to {tuple(shape)}."
+        )
+
+
+def masked(name: str, x: Array, where: Array | None) -> Array:
+    """Checks a mask. As in jax.numpy, `x` is broadcast along the axes where it has size 1."""
+    if where is None:
+        return x
+    if where.dtype != bool:
+        raise ValueError(
+            f"{name}: where must be a boolean array, but has dtype {where.dtype}."
+            " Compare it first, as in `mask != 0`."
+        )
+    sizes = (1,) * (x.ndim - where.ndim) + where.shape
+    shape = [wanted if size == 1 else size for size, wanted in zip(x.shape, sizes, strict=False)]
+    check_broadcasts(name, "where", where, shape)
+    return jnp.broadcast_to(x, shape)
+
+
+def operation(fn: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `fn(name, *arrays, **options)`, so that a repeated eager call is one dispatch.
+
+    Arrays may be None. An option is static unless it is an array; `axis` always is.
+    """
+    parameters = fn.__code__.co_varnames[1 : fn.__code__.co_argcount]
+
+    @functools.cache
+    def compiled(name: str) -> Callable[..., Any]:
+        def run(static: tuple[Any, ...], *arrays: Any, **traced: Any) -> Any:
+            with config.use_backend(static[0]):
+                given = [None if x is None else jnp.asarray(x) for x in arrays]
+                return fn(name, *given, **dict(static[1:]), **traced)
+
+        run.__name__ = run.__qualname__ = name
+        return jax.jit(run, static_argnums=0)
+
+    def dispatch(name: str, *arrays: Any, **options: Any) -> Any:
+        for i, x in enumerate(arrays):
+            if not isinstance(x, _ARRAY_LIKE) and (x is not None or i == 0):
+                as_array(name, parameters[i], x)
+        static: list[Any] = [config.current_backend()]
+        traced = {}
+        for key, value in options.items():
+            if key == "axis":
+                static.append((key, static_axis(name, value)))
+            elif (
+                value is not None
+                and not isinstance(value, float | int)
+                and isinstance(value, _ARRAYS)
+            ):
+                traced[key] = value
+            else:
+                static.append((key, value))
+        return compiled(name)(tuple(static), *arrays, **traced)
+
+    return dispatch

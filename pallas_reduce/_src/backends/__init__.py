@@ -1,0 +1,1 @@
+"""Back ends run one graph on one device. They know neither derivatives nor meshes."""

@@ -1,0 +1,91 @@
+"""Which back end runs a call, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from pallas_reduce._src.backends import mosaic, xla
+from pallas_reduce._src.plan.hardware import Gpu
+from pallas_reduce._src.plan.planner import plan_for_gpu
+from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.thresholds import THRESHOLDS
+
+BACKENDS = ("auto", "xla", "mosaic")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a call is lowered for. `is_partitioned` means that XLA will split it over devices."""
+
+    platform: str
+    gpu: Gpu | None = None
+    is_partitioned: bool = False
+    is_export: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    backend: str
+    reason: str
+    problem: Problem
+    plan: Any = None
+
+
+def _objection(backend: str, problem: Problem, target: Target) -> str | None:
+    """Why a kernel back end cannot serve the call."""
+    if backend == "mosaic" and target.gpu is None:
+        return f"it needs an NVIDIA GPU, and the platform is {target.platform}"
+    if target.is_partitioned:
+        return (
+            "XLA partitions this call over Auto mesh axes, and cannot partition a kernel."
+            " Use Explicit axes or shard_map"
+        )
+    if any(map(jax.export.is_symbolic_dim, problem.shape)):
+        return "the shape is symbolic"
+    assert target.gpu
+    return mosaic.objection(problem.collapsed(), target.gpu)
+
+
+def _preference_for_xla(problem: Problem) -> str | None:
+    most = THRESHOLDS.shared_vectors if problem.is_sum_of_products else 1
+    if problem.reuse > most and (problem.is_sum_of_products or problem.summed_rows):
+        return "it is a matrix product"
+    return None
+
+
+def choose(problem: Problem, requested: str, target: Target) -> Choice:
+    """Raises ValueError if a back end that was asked for by name cannot serve the call."""
+    if requested == "xla":
+        return Choice("xla", "chosen by name", problem)
+    if any(isinstance(size, int) and size == 0 for size in problem.shape):
+        return Choice("xla", "the array is empty, so there is nothing to launch", problem)
+    backend = requested if requested != "auto" else {"cuda": "mosaic"}.get(target.platform)
+    if backend is None:
+        return Choice("xla", f"there are no kernels for {target.platform}", problem)
+    if objection := _objection(backend, problem, target):
+        if requested == "auto":
+            return Choice("xla", f"not {backend}: {objection}", problem)
+        raise ValueError(
+            f"{problem.graph.name}: the {backend!r} back end cannot serve this call: {objection}."
+            " The 'auto' back end would run it on XLA."
+        )
+    if requested == "auto" and (preference := _preference_for_xla(problem)):
+        return Choice("xla", f"XLA is faster here: {preference}", problem)
+    assert target.gpu
+    problem = problem.collapsed()
+    reason = "chosen by name" if requested == backend else f"the best for {target.gpu.name}"
+    return Choice(backend, reason, problem, plan_for_gpu(problem, target.gpu))
+
+
+def run(problem: Problem, operands: Sequence[Array], requested: str, target: Target) -> list[Array]:
+    choice = choose(problem, requested, target)
+    if choice.backend == "xla":
+        return xla.run(problem, operands)
+    shaped = [x.reshape(shape) for x, shape in zip(operands, choice.problem.operands, strict=True)]
+    results = mosaic.run(choice.problem, choice.plan, shaped)
+    return [y.reshape(shape) for y, shape in zip(results, problem.results, strict=True)]

@@ -1,0 +1,76 @@
+"""The Mosaic GPU back end: planned kernels for NVIDIA GPUs since Ampere."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.backends import xla
+from pallas_reduce._src.backends.mosaic.buffers import result_buffers
+from pallas_reduce._src.plan.hardware import OLDEST_COMPUTE_CAPABILITY, Gpu
+from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.schedules import Finish, GpuPlan, Kernel
+from pallas_reduce._src.program import machine, nodes
+from pallas_reduce._src.program.nodes import Node
+
+_OLDEST_JAX = (0, 11, 2)
+
+
+def objection(problem: Problem, gpu: Gpu) -> str | None:
+    """Why this back end cannot run a collapsed problem."""
+    if compat.JAX_VERSION < _OLDEST_JAX:
+        return "Mosaic GPU needs jax 0.11.2 or later"
+    if gpu.compute_capability < OLDEST_COMPUTE_CAPABILITY:
+        return f"{gpu.name} is older than Ampere"
+    for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
+        if dtypes.bits(x.dtype) < 8 and (problem.is_columnar or not x.is_row or shape[-1] % 2):
+            return f"{x.dtype.name} operands need an even length along a reduced last axis"
+    return machine.objection(problem.graph)
+
+
+def _finish_atomically(
+    problem: Problem, kernel: Kernel, fields: Sequence[Node], known: dict[Node, Array]
+) -> list[Array]:
+    from pallas_reduce._src.backends.mosaic import launch
+
+    identities = [
+        jnp.full(buffer.shape, buffer.dtype.type(x.args[0].param.identity(x.dtype)[0]))
+        for x, buffer in zip(fields, result_buffers(kernel), strict=True)
+    ]
+    totals = launch.launch(kernel, [known[x] for x in kernel.problem.graph.inputs], identities)
+    labels = {
+        x: nodes.placeholder(("total", i), x.dtype, is_row=False) for i, x in enumerate(fields)
+    }
+    graph = problem.graph.rewritten(replace=labels)
+    graph = dataclasses.replace(graph, inputs=(*graph.inputs, *labels.values()))
+    states = [total.astype(x.dtype) for total, x in zip(totals, fields, strict=True)]
+    return xla.run(dataclasses.replace(problem, graph=graph), [*known.values(), *states])
+
+
+def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+    # Importing Pallas takes a second, which only a program that lowers for a GPU should pay.
+    from pallas_reduce._src.backends.mosaic import launch
+
+    problem, results = kernel.problem, []
+    for i, buffer in enumerate(launch.launch(kernel, operands)):
+        if summed := problem.summed[i]:
+            layers = buffer.ndim - len(problem.shape)
+            dims = (*range(layers), *(layers + d for d in summed))
+            buffer = buffer.sum(dims).astype(problem.graph.outputs[i].dtype)
+        results.append(buffer)
+    return results
+
+
+def run(problem: Problem, plan: GpuPlan, operands: Sequence[Array]) -> list[Array]:
+    """The results' values in row-major order, in any shape."""
+    known = dict(zip(problem.graph.inputs, operands, strict=True))
+    for kernel, defines in zip(plan.kernels, plan.defines, strict=True):
+        if kernel.finish is Finish.ATOMIC:
+            return _finish_atomically(problem, kernel, defines, known)
+        results = _run_kernel(kernel, [known[x] for x in kernel.problem.graph.inputs])
+        known.update(zip(defines, results, strict=False))
+    return results

@@ -1,0 +1,127 @@
+"""Where a row waits between sweeps: in registers, in shared memory, or in global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from pallas_reduce._src.backends.mosaic import instructions, values
+from pallas_reduce._src.backends.mosaic.access import Array, Mode, Packets
+from pallas_reduce._src.backends.mosaic.geometry import Rows, Span, Thread, Tile
+from pallas_reduce._src.backends.mosaic.instructions import WIDEST, Address
+from pallas_reduce._src.backends.mosaic.values import Value, constant
+from pallas_reduce._src.dtypes import UINT32
+from pallas_reduce._src.plan.schedules import Staging
+from pallas_reduce._src.program.nodes import Node
+
+Reader = Callable[[Node, Tile], Packets]
+Visit = Callable[[Tile, list[Value]], list[Value]]
+
+
+def sweep(thread: Thread, span: Span, visit: Visit, carried: list[Value]) -> list[Value]:
+    """Visits the span's tiles in order: in a loop, unless they are tied to registers."""
+    kernel = thread.kernel
+    if kernel.staging is Staging.REGISTERS or kernel.problem.looped:
+        rest = thread.tiles(span)
+    else:
+        carried = values.loop(
+            span.plain, lambda i, c: visit(thread.plain_tile(span, i), c), carried
+        )
+        rest = thread.final_tiles(span)
+    for tile in rest:
+        carried = visit(tile, carried)
+    return carried
+
+
+class Stager:
+    """Brings each step's rows on chip.
+
+    In shared memory every thread has slots of its own, side by side with its neighbours'. So they
+    need no barrier and have no bank conflicts.
+    """
+
+    def __init__(self, thread: Thread, span: Span, arrays: Mapping[Node, Array], memory: Address):
+        self.thread, self.kernel, self.span = thread, thread.kernel, span
+        self.arrays, self.memory = arrays, memory
+        self.staged = self.kernel.staged
+        self.copied = [
+            x
+            for x in self.staged
+            if self.kernel.staging is Staging.SHARED
+            and arrays[x].mode is Mode.VECTOR
+            and arrays[x].size >= 4
+        ]
+
+    def _slots(self, x: Node, ring: Value, tile: Tile, u: int) -> list[tuple[Address, int]]:
+        """The address and size of each part of a vector."""
+        kernel = self.kernel
+        before = sum(map(kernel.slot_bytes, self.staged[: self.staged.index(x)])) * kernel.vectors
+        size, part = kernel.slot_bytes(x), min(kernel.slot_bytes(x), WIDEST)
+        first = self.memory + ring * kernel.staging_bytes + self.thread.number * part
+        first += tile.slot * (size * kernel.block_threads)
+        starts = range(before + u * size, before + (u + 1) * size, part)
+        return [(first + start * kernel.block_threads, part) for start in starts]
+
+    def _each_tile(self, act: Callable[[Tile], None]) -> None:
+        def visit(tile: Tile, carried: list[Value]) -> list[Value]:
+            act(tile)
+            return carried
+
+        sweep(self.thread, self.span, visit, [])
+
+    def _start_copies(self, rows: Rows, ring: Value) -> None:
+        def copy(tile: Tile) -> None:
+            for x in self.copied:
+                for u, spot in enumerate(tile.spots):
+                    source, guard = self.arrays[x].locate(rows, 0, spot), rows.exist & spot.inside
+                    for i, (target, size) in enumerate(self._slots(x, ring, tile, u)):
+                        instructions.copy_async(target, source + i * size, size, guard)
+
+        if self.copied:
+            self._each_tile(copy)
+            instructions.commit_copies()
+
+    def begin(self) -> None:
+        for ahead in range(self.kernel.prefetch):
+            self._start_copies(self.thread.rows(0, ahead), constant(ahead, UINT32))
+
+    def end(self) -> None:
+        if self.copied and self.kernel.prefetch:
+            instructions.wait_for_copies(0)
+
+    def fetch(self, step: Value, rows: Rows) -> Reader:
+        """Starts the step's reads, and returns the way to its tiles."""
+        kernel, thread = self.kernel, self.thread
+        depth = kernel.prefetch + 1
+        ring = step % depth
+        self._start_copies(thread.rows(step, kernel.prefetch), (step + kernel.prefetch) % depth)
+        loaded = [x for x in self.staged if x not in self.copied]
+        held: dict[tuple[Node, int], Packets] = {}
+
+        def load(tile: Tile) -> None:
+            for x, packets in [(x, self.arrays[x].load(rows, tile)) for x in loaded]:
+                if kernel.staging is Staging.REGISTERS:
+                    held[x, int(tile.slot.constant)] = packets
+                    continue
+                for u, packet in enumerate(packets[0]):
+                    for i, (target, size) in enumerate(self._slots(x, ring, tile, u)):
+                        instructions.store(target, size, packet[4 * i : 4 * i + 4])
+
+        if loaded:
+            self._each_tile(load)
+        if kernel.steps > 1:
+            following = thread.rows(step, 1)
+            for x in kernel.streamed:
+                for tile in thread.tiles(self.span) if x not in self.copied else ():
+                    self.arrays[x].prefetch(following, tile)
+        if self.copied:
+            instructions.wait_for_copies(kernel.prefetch)
+
+        def read(x: Node, tile: Tile) -> Packets:
+            if x not in self.staged:
+                return self.arrays[x].load(rows, tile)
+            if kernel.staging is Staging.REGISTERS:
+                return held[x, int(tile.slot.constant)]
+            slots = [self._slots(x, ring, tile, u) for u in range(len(tile.spots))]
+            return {0: [[w for part in slot for w in instructions.load(*part)] for slot in slots]}
+
+        return read

@@ -1,0 +1,40 @@
+"""The user's choice of back end."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+from pallas_reduce._src.backends.choice import BACKENDS
+
+_VARIABLE = "PALLAS_REDUCE_BACKEND"
+# A user context is part of jit's cache key.
+_chosen = jax.make_user_context(default_value=None)
+
+
+def _checked(name: Any, source: str) -> str:
+    if name not in BACKENDS:
+        known = ", ".join(map(repr, BACKENDS))
+        raise ValueError(f"{source}: unknown back end {name!r}. Choose one of {known}.")
+    return name
+
+
+def use_backend(name: str) -> AbstractContextManager[Any]:
+    """Chooses the back end for the calls traced inside a `with` block, and for their derivatives.
+
+    "auto" takes the best one that can serve each call. A back end chosen by name serves the call
+    or raises ValueError: it never falls back. The default is the environment variable
+    `PALLAS_REDUCE_BACKEND`, or else "auto".
+
+    >>> with pr.use_backend("xla"):
+    ...     pr.softmax(jnp.zeros(2))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    return _chosen(_checked(name, "use_backend"))
+
+
+def current_backend() -> str:
+    return _chosen.value or _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)

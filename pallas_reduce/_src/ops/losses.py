@@ -1,0 +1,244 @@
+"""Cross-entropy, of logits and of a linear layer's output."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src.arguments import AxisName, operation
+from pallas_reduce._src.fuse import widen
+from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
+from pallas_reduce._src.program.fold import fold, positions, shift
+from pallas_reduce._src.program.monoids import SUMEXP
+
+# Logits held at once by `linear_cross_entropy`: 256 MB in float32.
+_CHUNK_LOGITS = 2**26
+# Products are most efficient with a multiple of this many classes.
+_CLASS_MULTIPLE = 128
+
+
+def _is_off(option: Any) -> bool:
+    """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
+    return option is None or (not isinstance(option, Array) and option == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loss:
+    """The loss in two parts: sums over any set of classes, and what follows from all of them."""
+
+    ignore_index: Any
+    label_smoothing: Any
+    z_loss: Any
+    softcap: Any
+
+    def check(self, name: str, labels: Array, shape: tuple[int, ...], classes: int) -> None:
+        if not dtypes.is_integer(labels.dtype):
+            raise TypeError(
+                f"{name}: labels must be integer class indices, but have dtype {labels.dtype}."
+            )
+        if labels.shape != shape:
+            raise ValueError(
+                f"{name}: labels has shape {labels.shape}, but needs shape {shape}: one label per row."
+            )
+        if classes == 0:
+            raise ValueError(f"{name}: there are no classes.")
+        for argument, value in vars(self).items():
+            if value is not None and jnp.ndim(value):
+                raise ValueError(
+                    f"{name}: {argument} must be a scalar, but has shape {jnp.shape(value)}."
+                )
+        if self.ignore_index is not None and not dtypes.is_integer(
+            jnp.result_type(self.ignore_index)
+        ):
+            raise TypeError(
+                f"{name}: ignore_index must be an integer, but is {self.ignore_index!r}."
+            )
+        for argument, holds, wanted in (
+            ("label_smoothing", lambda v: 0 <= v <= 1, "between 0 and 1"),
+            ("z_loss", lambda v: v >= 0, "at least 0"),
+            ("softcap", lambda v: 0 < v < np.inf, "positive and finite, or None"),
+        ):
+            value = getattr(self, argument)
+            if isinstance(value, numbers.Real) and not holds(value):
+                raise ValueError(f"{name}: {argument} must be {wanted}, but is {value}.")
+
+    def counts(self, label: Array) -> Array | None:
+        if self.ignore_index is None:
+            return None
+        label = label.astype(dtypes.widen(label.dtype))
+        if isinstance(self.ignore_index, Array):
+            return label != self.ignore_index.astype(label.dtype)
+        fits = dtypes.lowest(label.dtype) <= self.ignore_index <= dtypes.highest(label.dtype)
+        return label != np.asarray(self.ignore_index, label.dtype) if fits else None
+
+    def sums(self, x: Row, label: Array, first: Any = 0) -> tuple[Array, ...]:
+        """(peak, sum of exponentials, label's logit, sum of logits) of the classes from `first`."""
+        x = keep(self.counts(label), widen(x))
+        if self.softcap is not None:
+            cap = jnp.asarray(self.softcap, x.dtype)
+            x = jnp.tanh(x * (1 / cap)) * cap
+        index = positions(x)
+        picked = jnp.where(index == label.astype(index.dtype) - first, x, 0).sum()
+        total = jnp.zeros((), x.dtype) if _is_off(self.label_smoothing) else x.sum()
+        return *fold(SUMEXP, x), picked, total
+
+    def finish(self, sums: tuple[Array, ...], label: Array, classes: Any) -> Array:
+        peak, exponentials, picked, total = sums
+        peak, log = shift(peak), jnp.log(exponentials)
+        loss = peak - picked
+        if not _is_off(self.label_smoothing):
+            amount = jnp.asarray(self.label_smoothing, loss.dtype)
+            uniform = peak - total / jnp.asarray(classes, loss.dtype)
+            loss = _weighted(1 - amount, loss) + _weighted(amount, uniform)
+        loss += log
+        if not _is_off(self.z_loss):
+            loss += _weighted(jnp.asarray(self.z_loss, loss.dtype), jnp.square(peak + log))
+        label = label.astype(dtypes.widen(label.dtype))
+        valid = (label >= 0) & (label < jnp.asarray(classes, label.dtype))
+        # A product, so that a bad label spoils its row's gradient too.
+        return keep(
+            self.counts(label),
+            loss * jnp.where(valid | ~_or_true(self.counts(label)), 1, np.nan).astype(loss.dtype),
+        )
+
+
+def _or_true(mask: Array | None) -> Array:
+    return jnp.asarray(True) if mask is None else mask
+
+
+def _weighted(weight: Array, term: Array) -> Array:
+    """`weight * term`, in which a zero weight also cancels an infinite term."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(term), 0, term)
+
+
+@operation
+def _cross_entropy(
+    name: str, logits: Array, labels: Array, *, axis: int, axis_name: AxisName, **options: Any
+) -> Array:
+    if not isinstance(axis, int):
+        raise TypeError(f"{name}: axis must be one integer, but is {axis!r}.")
+    if dtypes.is_complex(logits.dtype):
+        raise TypeError(f"{name}: logits must be real, but have dtype {logits.dtype}.")
+    (axis,), loss = arguments.row_axes(name, axis, logits.ndim), _Loss(**options)
+    loss.check(name, labels, logits.shape[:axis] + logits.shape[axis + 1 :], logits.shape[axis])
+
+    def row(x: Row, label: Array) -> Array:
+        return loss.finish(loss.sums(x, label), label, x.size)
+
+    operands = [arguments.as_inexact(logits), jnp.expand_dims(labels, axis)]
+    return reduce_rows(name, row, operands, (axis,), axis_name=axis_name)
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int = -1,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """`logsumexp(logits) - logits[label]` for each row, in at least float32.
+
+    Args:
+      labels: class indices, with the shape of `logits` less `axis`. One that is outside the
+        classes, or negative, gives a NaN loss and gradient.
+      ignore_index: rows with this label have zero loss and gradient, whatever they hold.
+      label_smoothing: the share of the target that is spread evenly over all classes.
+      z_loss: adds this multiple of `logsumexp(logits) ** 2`.
+      softcap: first replaces the logits by `softcap * tanh(logits / softcap)`.
+      axis_name: inside `shard_map`, the mesh axes that the classes are sharded over.
+
+    >>> pr.cross_entropy(jnp.zeros((3, 1)), jnp.array([0, -100, 7]), ignore_index=-100)
+    Array([ 0.,  0., nan], dtype=float32)
+    """
+    options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
+    return _cross_entropy(
+        "cross_entropy",
+        logits,
+        labels,
+        axis=axis,
+        axis_name=axis_name,
+        ignore_index=ignore_index,
+        **options,
+    )
+
+
+def _merged(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    peak = lax.stop_gradient(jnp.maximum(a[0], b[0]))
+    parts = (s[1] * jnp.exp(lax.stop_gradient(s[0]) - shift(peak)) for s in (a, b))
+    return peak, operator.add(*parts), a[2] + b[2], a[3] + b[3]
+
+
+@operation
+def _linear_cross_entropy(
+    name: str, x: Array, weight: Array, labels: Array, **options: Any
+) -> Array:
+    if x.ndim == 0 or weight.ndim != 2 or weight.shape[0] != x.shape[-1]:
+        raise ValueError(
+            f"{name}: x has shape {x.shape} and weight has shape {weight.shape}."
+            " They must be [..., H] and [H, classes]."
+        )
+    for argument, value in (("x", x), ("weight", weight)):
+        if not dtypes.is_float(value.dtype):
+            raise TypeError(f"{name}: {argument} must hold floats, but has dtype {value.dtype}.")
+    loss, classes = _Loss(**options), weight.shape[1]
+    loss.check(name, labels, x.shape[:-1], classes)
+    dtype = jnp.result_type(x, weight)
+    wide = dtypes.widen_float(dtype)
+    tokens = labels.size if isinstance(labels.size, int) else _CHUNK_LOGITS // 4096
+    step = max(_CHUNK_LOGITS // max(tokens, 1) // _CLASS_MULTIPLE, 1) * _CLASS_MULTIPLE
+    label = labels[..., None]
+    # The gradient of `x` adds up over chunks in this wide copy, which XLA never writes out.
+    hidden = keep(loss.counts(label), x.astype(wide))
+
+    def chunk_sums(hidden: Array, columns: Array, first: Array) -> tuple[Array, ...]:
+        logits = _product(hidden, columns, dtype)
+        return reduce_rows(name, loss.sums, [logits, label, first], (labels.ndim,))
+
+    sums = None
+    for first in range(0, classes, step):
+        part = jax.checkpoint(chunk_sums)(hidden, weight[:, first : first + step], jnp.int32(first))
+        sums = part if sums is None else _merged(sums, part)
+    return loss.finish(sums, labels, classes)
+
+
+def _product(hidden, columns, dtype):
+    return jnp.matmul(
+        hidden.astype(dtype), columns.astype(dtype), preferred_element_type=hidden.dtype
+    )
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
+) -> Array:
+    """`cross_entropy(x @ weight, labels)`, without ever holding all the logits.
+
+    `x` is `[..., H]` and `weight` is `[H, classes]`. The classes are taken in chunks, and the
+    backward pass computes each chunk's logits again: four matrix products where plain JAX has three.
+
+    >>> pr.linear_cross_entropy(jnp.ones((2, 4)), jnp.ones((4, 1)), jnp.array([0, 0]))
+    Array([0., 0.], dtype=float32)
+    """
+    options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
+    return _linear_cross_entropy(
+        "linear_cross_entropy", x, weight, labels, ignore_index=ignore_index, **options
+    )

@@ -1,0 +1,337 @@
+"""Normalizations: a row's statistics, applied back to the row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src.arguments import Axis, AxisName, operation
+from pallas_reduce._src.fuse import map_rows, widen
+from pallas_reduce._src.ops.rows import Row, count, keep
+from pallas_reduce._src.program.fold import fold
+from pallas_reduce._src.program.monoids import MOMENTS
+
+
+def _mean(x: Row, mask: Row | None) -> Array:
+    return keep(mask, x).sum() / count(x, mask)
+
+
+def _mean_square(x: Row, mask: Row | None) -> Array:
+    return _mean(jnp.square(keep(mask, x)), mask)
+
+
+def _mean_and_variance(x: Row, mask: Row | None) -> tuple[Array, Array]:
+    counted, mean, squares = fold(MOMENTS, x, mask)
+    if mask is None:
+        return mean, squares / count(x, None)
+    return jnp.where(counted == 0, jnp.nan, mean), squares / counted
+
+
+def _apply(
+    transform: Callable[[Row], Row], x: Row, mask: Row | None, scale: Row | None = None
+) -> Row:
+    """`transform(x) * scale`, at masked positions too.
+
+    A masked position whose result is not finite gets no derivative. Even a zero cotangent would
+    otherwise carry its NaN through the statistics to every other position.
+    """
+
+    def scaled(y: Row) -> Row:
+        return y if scale is None else y * scale
+
+    y = transform(x)
+    if mask is None:
+        return scaled(y)
+    sound = mask | jnp.isfinite(y)
+    safe = scaled(keep(sound, transform(keep(sound, x))))
+    return jnp.where(sound, safe, lax.stop_gradient(scaled(y)))
+
+
+def _center_row(x: Row, mask: Row | None) -> Row:
+    mean = _mean(x, mask)
+    return _apply(lambda x: x - mean, x, mask)
+
+
+def _mean_normalize_row(x: Row, mask: Row | None) -> Row:
+    factor = 1 / _mean(x, mask)
+    return _apply(lambda x: x * factor, x, mask)
+
+
+def _layer_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Any) -> Row:
+    mean, variance = _mean_and_variance(x, mask)
+    factor = lax.rsqrt(variance + epsilon)
+    return _apply(lambda x: (x - mean) * factor, x, mask, scale)
+
+
+def _rms_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Any) -> Row:
+    factor = lax.rsqrt(_mean_square(x, mask) + epsilon)
+    return _apply(lambda x: x * factor, x, mask, scale)
+
+
+@jax.custom_jvp
+def _as_rounded(exact: Row, rounded: Row) -> Row:
+    """The rounded sum's value with the exact one's tangent, so that gradients are rounded once."""
+    return rounded.astype(exact.dtype)
+
+
+_as_rounded.defjvp(lambda primals, tangents: (_as_rounded(*primals), tangents[0]))
+
+
+def _weight(
+    name: str, argument: str, weight: Array | None, x: Array, axes: tuple[int, ...]
+) -> Array | None:
+    """A scale or an offset, with the rank of `x`."""
+    if weight is None or weight.ndim == 0:
+        return weight
+    if dtypes.is_complex(weight.dtype):
+        raise TypeError(f"{name}: {argument} must be real, but has dtype {weight.dtype}.")
+    reduced = tuple(x.shape[d] for d in axes)
+    if weight.shape == reduced:
+        return jnp.expand_dims(weight, [d for d in range(x.ndim) if d not in axes])
+    if weight.ndim != x.ndim or not arguments.broadcasts_to(weight.shape, x.shape):
+        raise ValueError(
+            f"{name}: {argument} has shape {weight.shape}, but x has shape {reduced} along axes"
+            f" {axes}. Pass that shape, or one of rank {x.ndim} that broadcasts to {x.shape}."
+        )
+    return weight
+
+
+@operation
+def _norm(
+    name: str,
+    x: Array,
+    residual: Array | None,
+    scale: Array | None,
+    offset: Array | None,
+    where: Array | None,
+    *,
+    axis: Axis,
+    epsilon: Any,
+    scale_offset: Any,
+    axis_name: AxisName,
+) -> Any:
+    x = arguments.masked(name, arguments.as_inexact(x), where)
+    if dtypes.is_complex(x.dtype):
+        raise TypeError(f"{name}: x must be real, but has dtype {x.dtype}.")
+    if name.startswith("add_") and (residual is None or residual.shape != x.shape):
+        shape = getattr(residual, "shape", None)
+        raise ValueError(f"{name}: residual has shape {shape}, but x has shape {x.shape}.")
+    for argument, value in (("epsilon", epsilon), ("scale_offset", scale_offset)):
+        if jnp.ndim(value):
+            raise ValueError(f"{name}: {argument} must be a scalar, but has shape {value.shape}.")
+    axes = arguments.row_axes(name, axis, x.ndim)
+    normalize = _layer_norm_row if name.endswith("layer_norm") else _rms_norm_row
+    wide = dtypes.widen_float(x.dtype)
+
+    def row(
+        x: Row, residual: Row | None, scale: Row | None, offset: Row | None, mask: Row | None
+    ) -> Any:
+        h = widen(x)
+        if residual is not None:
+            h = h.astype(jnp.promote_types(wide, dtypes.widen_float(residual.dtype)))
+            h += residual.astype(h.dtype)
+            total = h.astype(x.dtype if not dtypes.is_float(residual.dtype) else sum_dtype)
+            h = _as_rounded(h, total)
+        if scale is not None:
+            scale = scale.astype(h.dtype)
+            if isinstance(scale_offset, Array) or scale_offset != 0:
+                scale += jnp.asarray(scale_offset, h.dtype)
+        y = normalize(h, scale, mask, jnp.asarray(epsilon, h.dtype))
+        y = (y if offset is None else y + offset.astype(h.dtype)).astype(x.dtype)
+        return y if residual is None else (y, total)
+
+    with jax.numpy_dtype_promotion("standard"):
+        sum_dtype = x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype)
+    weights = _weight(name, "scale", scale, x, axes), _weight(name, "offset", offset, x, axes)
+    return map_rows(name, row, [x, residual, *weights, where], axes, axis_name=axis_name)
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    epsilon: ArrayLike = 1e-6,
+    scale_offset: ArrayLike = 0.0,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """`(x - mean) / sqrt(variance + epsilon) * (scale + scale_offset) + offset`, in x's dtype.
+
+    Args:
+      scale: has the shape of the reduced axes, in ascending order, or the rank of `x` and
+        broadcasts against it. Without one, `scale_offset` does nothing.
+      offset: shaped like a scale.
+      where: the values that count towards the statistics. All positions are normalized.
+      axis_name: inside `shard_map`, the mesh axes that `axis` is sharded over.
+
+    >>> pr.layer_norm(jnp.array([1.0, 5.0]), jnp.array([2.0, 3.0])).round(3).tolist()
+    [-2.0, 3.0]
+    """
+    options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    return _norm("layer_norm", x, None, scale, offset, where, **options)
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    epsilon: ArrayLike = 1e-6,
+    scale_offset: ArrayLike = 0.0,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """`x / sqrt(mean(x**2) + epsilon) * (scale + scale_offset)`. Arguments are `layer_norm`'s.
+
+    >>> pr.rms_norm(jnp.array([4.0, -4.0])).round(3).tolist()
+    [1.0, -1.0]
+    """
+    options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    return _norm("rms_norm", x, None, scale, None, where, **options)
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    epsilon: ArrayLike = 1e-6,
+    scale_offset: ArrayLike = 0.0,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> tuple[Array, Array]:
+    """`(layer_norm(s, ...), s)` with `s = x + residual`, in one kernel each way.
+
+    `s` is rounded to the dtype of that sum before it is normalized. The norm has x's dtype.
+
+    >>> y, s = pr.add_layer_norm(jnp.array([1.0, 2.0]), jnp.array([0.0, 3.0]))
+    >>> y.round(3).tolist(), s.tolist()
+    ([-1.0, 1.0], [1.0, 5.0])
+    """
+    options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    return _norm("add_layer_norm", x, residual, scale, offset, where, **options)
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    epsilon: ArrayLike = 1e-6,
+    scale_offset: ArrayLike = 0.0,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> tuple[Array, Array]:
+    """`(rms_norm(s, ...), s)` with `s = x + residual`, as in `add_layer_norm`.
+
+    >>> pr.add_rms_norm(jnp.array([1.0, 2.0]), jnp.array([3.0, -6.0]))[0].round(3).tolist()
+    [1.0, -1.0]
+    """
+    options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    return _norm("add_rms_norm", x, residual, scale, None, where, **options)
+
+
+@operation
+def _by_mean(name: str, x: Array, where: Array | None, *, axis: Axis, axis_name: AxisName) -> Array:
+    x = arguments.masked(name, arguments.as_inexact(x), where)
+    formula = _center_row if name == "center" else _mean_normalize_row
+
+    def row(x: Row, mask: Row | None) -> Row:
+        return formula(widen(x), mask).astype(x.dtype)
+
+    return map_rows(
+        name, row, [x, where], arguments.row_axes(name, axis, x.ndim), axis_name=axis_name
+    )
+
+
+def mean_normalize(
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None, axis_name: AxisName = None
+) -> Array:
+    """`x / mean(x)` along `axis`. `where` picks the values that count towards the mean.
+
+    >>> pr.mean_normalize(jnp.array([1.0, 3.0]))
+    Array([0.5, 1.5], dtype=float32)
+    """
+    return _by_mean("mean_normalize", x, where, axis=axis, axis_name=axis_name)
+
+
+def center(
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None, axis_name: AxisName = None
+) -> Array:
+    """`x - mean(x)` along `axis`. `where` picks the values that count towards the mean.
+
+    >>> pr.center(jnp.array([1.0, 3.0]))
+    Array([-1.,  1.], dtype=float32)
+    """
+    return _by_mean("center", x, where, axis=axis, axis_name=axis_name)
+
+
+@operation
+def _standardize(
+    name: str,
+    x: Array,
+    mean: Array | None,
+    variance: Array | None,
+    epsilon: Array,
+    where: Array | None,
+    *,
+    axis: Axis,
+    axis_name: AxisName,
+) -> Array:
+    x = arguments.masked(name, arguments.as_inexact(x), where)
+    for argument, value in (("mean", mean), ("variance", variance), ("epsilon", epsilon)):
+        arguments.check_broadcasts(name, argument, value, x.shape)
+    dtype = jnp.result_type(*(v for v in (x, mean, variance, epsilon) if v is not None))
+
+    def row(x: Row, mean: Any, variance: Any, epsilon: Array, mask: Row | None) -> Row:
+        wide = dtypes.widen_float(dtype)
+        x, mean, variance, epsilon = jax.tree.map(
+            lambda v: v.astype(wide), (x, mean, variance, epsilon)
+        )
+        if mean is None and variance is None:
+            mean, variance = _mean_and_variance(x, mask)
+        mean = _mean(x, mask) if mean is None else mean
+        variance = _mean_square(x - mean, mask) if variance is None else variance
+        factor = lax.rsqrt(variance + epsilon)
+        return _apply(lambda x: (x - mean) * factor, x, mask).astype(dtype)
+
+    axes = arguments.row_axes(name, axis, x.ndim)
+    return map_rows(name, row, [x, mean, variance, epsilon, where], axes, axis_name=axis_name)
+
+
+def standardize(
+    x: ArrayLike,
+    axis: Axis = -1,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    epsilon: ArrayLike = 1e-5,
+    where: ArrayLike | None = None,
+    *,
+    algorithm: str = "fast",
+    axis_name: AxisName = None,
+) -> Array:
+    """`(x - mean) / sqrt(variance + epsilon)` along `axis`, like `jax.nn.standardize`.
+
+    Both values of `algorithm` give the stable variance: the mean of `(x - mean)**2`.
+
+    >>> pr.standardize(jnp.array([4096.0, 4098.0])).round(3).tolist()
+    [-1.0, 1.0]
+    """
+    if algorithm not in ("fast", "stable"):
+        raise ValueError(
+            f"standardize: algorithm must be 'fast' or 'stable', but is {algorithm!r}."
+        )
+    return _standardize(
+        "standardize", x, mean, variance, epsilon, where, axis=axis, axis_name=axis_name
+    )

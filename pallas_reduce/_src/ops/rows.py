@@ -1,0 +1,59 @@
+"""What the operations' row functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_reduce._src import arguments
+from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.fuse import map_rows
+
+Row = Array
+
+
+def keep(mask: Row | None, x: Row, fill: Any = 0) -> Row:
+    """`x`, with `fill` behind the mask. Selecting, unlike multiplying, stops NaN both ways."""
+    return x if mask is None else jnp.where(mask, x, jnp.asarray(fill, x.dtype))
+
+
+def count(x: Row, mask: Row | None) -> Array:
+    if mask is None:
+        return jnp.asarray(x.size, x.dtype)
+    return jnp.broadcast_to(mask, x.shape).astype("int32").sum().astype(x.dtype)
+
+
+def reduce_rows(
+    name: str,
+    fn: Callable[..., Any],
+    operands: Sequence[Array | None],
+    axes: tuple[int, ...],
+    *,
+    keepdims: bool = False,
+    axis_name: AxisName = None,
+) -> Any:
+    """Maps a function with scalar results over rows."""
+
+    def scalars(x: Row, *others: Row | None) -> Any:
+        results = fn(jnp.atleast_1d(x), *others)
+        is_many = isinstance(results, tuple)
+        return tuple(y.reshape(()) for y in results) if is_many else results.reshape(())
+
+    return map_rows(name, scalars, operands, axes, axis_name=axis_name, drop_axes=not keepdims)
+
+
+def per_row(
+    name: str, argument: str, value: Array | None, x: Array, axes: Sequence[int], keepdims: bool
+) -> Array | None:
+    """An array that broadcasts to a reduction's result, as an operand beside `x`."""
+    if value is None:
+        return None
+    shape = [
+        1 if d in axes else size for d, size in enumerate(x.shape) if keepdims or d not in axes
+    ]
+    arguments.check_broadcasts(name, argument, value, shape)
+    value = jnp.expand_dims(value, tuple(range(len(shape) - value.ndim)))
+    return value if keepdims else jnp.expand_dims(value, tuple(axes))

@@ -1,0 +1,1 @@
+"""Plain data that says how a call runs: problems, hardware and plans."""

@@ -1,0 +1,50 @@
+"""The limits of the NVIDIA GPUs that kernels are planned for."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+KIB = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most that one block may ask for.
+    # A launch with a cluster that the device refuses aborts the process, so this never exceeds
+    # the portable size of 8.
+    cluster: int
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("a100", (8, 0), 108, 163 * KIB, 1),
+        Gpu("l4", (8, 9), 58, 99 * KIB, 1),
+        Gpu("h100", (9, 0), 132, 227 * KIB, 8),
+        Gpu("h200", (9, 0), 132, 227 * KIB, 8),
+        Gpu("b200", (10, 0), 148, 227 * KIB, 8),
+    )
+}
+OLDEST_COMPUTE_CAPABILITY = (8, 0)
+
+
+def by_kind(device_kind: str) -> Gpu | None:
+    """The table's entry for a name such as "NVIDIA H100 80GB HBM3"."""
+    words = re.split(r"[^a-z0-9]+", device_kind.lower())
+    return next((gpu for name, gpu in GPUS.items() if name in words), None)
+
+
+def identify(device_kind: str, compute_capability: tuple[int, int], multiprocessors: int) -> Gpu:
+    """Limits that are safe for a device, whether or not the table knows it."""
+    alike = [gpu for gpu in GPUS.values() if gpu.compute_capability == compute_capability]
+    # Every chip since Ampere offers a block at least the L4's shared memory.
+    limits = alike[0] if alike else GPUS["l4"]
+    # A small slice of a partitioned GPU may have no group of multiprocessors for a whole cluster.
+    cluster = limits.cluster if multiprocessors >= 64 else 1
+    known = by_kind(device_kind)
+    name = known.name if known else device_kind
+    return Gpu(name, compute_capability, multiprocessors, limits.shared_bytes, cluster)

@@ -1,0 +1,1 @@
+"""The `row_map` primitive: its rules, partitioning and lowering."""

@@ -1,0 +1,75 @@
+"""Lowering `row_map`: find the target, partition, then hand each share to a back end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.interpreters import mlir
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends.choice import Target
+from pallas_reduce._src.plan import hardware
+from pallas_reduce._src.plan.hardware import Gpu
+from pallas_reduce._src.primitive import shards
+from pallas_reduce._src.primitive.call import Call, narrowed
+
+
+def find_gpu(mesh: Any) -> Gpu:
+    """The GPU that Mosaic compiles for: the default device, and Hopper if that is no GPU."""
+    device, kind = compat.default_device(), compat.mesh_device_kind(mesh)
+    capability = getattr(device, "compute_capability", "")
+    if capability[:1].isdigit():
+        major, minor = map(int, capability.split("."))
+        return hardware.identify(device.device_kind, (major, minor), device.core_count)
+    return hardware.by_kind(kind or "") or hardware.GPUS["h100"]
+
+
+def is_partitioned(mesh: Any, devices: int) -> bool:
+    """Whether XLA will split the call, because the mesh or the arguments leave that to it."""
+    if mesh.empty:
+        return devices > 1
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
+    mesh = call.space.sharding.mesh
+    return Target(
+        platform or "this platform",
+        find_gpu(mesh) if platform == "cuda" else None,
+        is_partitioned(mesh, compat.device_count(ctx)),
+        compat.is_export(ctx),
+    )
+
+
+def partition(call: Call, run: shards.Runner, *operands: Array) -> Sequence[Array]:
+    """Runs a call with `run` on each device's share of it."""
+    space = call.space
+    mesh = space.sharding.mesh
+    if not mesh.explicit_axes:
+        return shards.run_shard(call, (), run, *operands)
+    return jax.shard_map(
+        functools.partial(shards.run_shard, call, space.sharding.spec, run),
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=tuple(narrowed(space, x.shape).sharding.spec for x in operands),
+        out_specs=[t.sharding.spec for t in call.result_types],
+        check_vma=False,
+    )(*operands)
+
+
+def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+    call = Call(**params)
+    target = find_target(platform, ctx, call)
+    run = functools.partial(choice.run, requested=call.backend, target=target)
+
+    def traced(*arrays: Array) -> Sequence[Array]:
+        with jax.named_scope(call.program.name), compat.unchecked_types():
+            return partition(call, run, *arrays)
+
+    rule = mlir.lower_fun(traced, multiple_results=True)
+    return rule(compat.without_varying_axes(ctx), *operands)

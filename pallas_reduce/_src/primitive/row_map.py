@@ -1,0 +1,117 @@
+"""The one primitive, with its rules for differentiation, batching and dead code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.primitive import lowering
+from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.program import derivatives
+from pallas_reduce._src.program.fold import is_row, zero_tangent
+from pallas_reduce._src.program.jaxprs import interleave, negate, pick
+
+row_map_p = Primitive("row_map")
+row_map_p.multiple_results = True
+
+
+def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array]:
+    call = dataclasses.replace(call, **changes)
+    return row_map_p.bind(*operands, **call.params) if call.summed else []
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(call: Call) -> Callable[..., list[Array]]:
+    return jax.jit(lambda *operands: row_map(call, operands))
+
+
+def _row_map_impl(*operands: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(Call(**params))(*operands)
+
+
+def _row_map_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    """Binds twice, so that JAX's partial evaluation finds one known and one linear equation."""
+    call = Call(**params)
+    moving = tuple(not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents)
+    parts = derivatives.linearize(call.program, moving, negate(call.summed))
+    count = len(call.summed)
+    statistics = ((),) * (len(parts.forward.closed.out_avals) - count)
+    results = row_map(call, primals, program=parts.forward, summed=call.summed + statistics)
+    residuals = [[*primals, *results][i] for i in parts.residuals]
+    summed = tuple(pick(parts.varies, call.summed))
+    dots = row_map(call, residuals + pick(moving, tangents), program=parts.linear, summed=summed)
+    zeros = map(zero_tangent, pick(negate(parts.varies), results[:count]))
+    return results[:count], interleave(parts.varies, dots, zeros)
+
+
+def _row_map_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    call = Call(**params)
+    linear = tuple(map(ad.is_undefined_primal, operands))
+    seeded = tuple(not isinstance(ct, ad.Zero) for ct in cotangents)
+    if not any(seeded):
+        return [None] * len(operands)
+    summed = tuple(
+        tuple(
+            d
+            for d, size in enumerate(x.aval.shape)
+            if size != call.space.shape[d] and (is_row(seen) or d not in call.axes)
+        )
+        for x, seen in pick(linear, zip(operands, call.program.closed.in_avals, strict=True))
+    )
+    program = derivatives.transpose(call.program, linear, seeded)
+    given = pick(negate(linear), operands) + pick(seeded, cotangents)
+    gradients = row_map(call, given, program=program, summed=summed)
+    return interleave(linear, gradients, [None] * len(operands))
+
+
+def _row_map_batch(
+    axis_data: Any, operands: Sequence[Array], dims: Sequence[Any], **params: Any
+) -> Any:
+    """Adds a dimension where the largest batched operand has it, so that this one is not copied."""
+    call = Call(**params)
+    batched = [(x, d) for x, d in zip(operands, dims, strict=True) if d is not None]
+    if not batched:
+        return row_map(call, operands), [None] * len(call.summed)
+    new = max(batched, key=lambda pair: sum(size != 1 for size in pair[0].shape))[1]
+
+    def shifted(old: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(d + (d >= new) for d in old)
+
+    operands = [
+        lax.expand_dims(x, [new]) if d is None else jnp.moveaxis(x, d, new)
+        for x, d in zip(operands, dims, strict=True)
+    ]
+    space = compat.insert_mapped_axis(call.space, new, axis_data)
+    summed = tuple(map(shifted, call.summed))
+    results = row_map(call, operands, axes=shifted(call.axes), space=space, summed=summed)
+    return results, [new] * len(results)
+
+
+def _row_map_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], compat.Equation]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    program, needed = derivatives.prune(eqn.params["program"], tuple(used))
+    params = dict(eqn.params, program=program, summed=tuple(pick(used, eqn.params["summed"])))
+    invars, outvars = pick(needed, eqn.invars), pick(used, eqn.outvars)
+    return list(needed), eqn.replace(invars=invars, outvars=outvars, params=params)
+
+
+row_map_p.def_impl(_row_map_impl)
+row_map_p.def_abstract_eval(lambda *_, **params: Call(**params).result_types)
+ad.primitive_jvps[row_map_p] = _row_map_jvp
+ad.primitive_transposes[row_map_p] = _row_map_transpose
+batching.fancy_primitive_batchers[row_map_p] = _row_map_batch
+compat.register_dce(row_map_p, _row_map_dce)
+mlir.register_lowering(row_map_p, functools.partial(lowering.lower, None))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(row_map_p, functools.partial(lowering.lower, _platform), _platform)

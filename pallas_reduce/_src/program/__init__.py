@@ -1,0 +1,1 @@
+"""Row programs: tracing, monoids, derivatives and stages."""

@@ -1,0 +1,152 @@
+"""Derivatives of row programs, which are row programs again."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import Literal, Var
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.jaxprs import interleave, negate, pick
+from pallas_reduce._src.program.program import Program
+
+T = TypeVar("T")
+Mask = tuple[bool, ...]
+
+# Operations that give the same bits wherever they are computed again.
+_EXACT = tracing.RELABELS | {"abs", "and", "convert_element_type", "neg", "not", "or", "select_n"}
+
+
+def _kept_with_program(derive: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(derive)
+    def cached(program: Program, *masks: Mask) -> T:
+        key = derive, masks
+        if key not in program.derived:
+            program.derived[key] = derive(program, *masks)
+        return program.derived[key]
+
+    return cached
+
+
+def _traced(program: Program, fn: Callable[..., Any], avals: list[Any]) -> compat.Jaxpr:
+    nested = tracing.trace(fn, avals)
+    return tracing.inline(nested, program.name, program.length, keep_rules=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearized:
+    """A JVP in two parts.
+
+    Attributes:
+      forward: maps the operands to the results, then to per-row statistics.
+      linear: maps the residuals, then the tangents, to the results' tangents.
+      residuals: their indices among the operands and `forward`'s results.
+      varies: which results have a tangent.
+    """
+
+    forward: Program
+    linear: Program
+    residuals: tuple[int, ...]
+    varies: Mask
+
+
+def _fragile(jvp: compat.Jaxpr) -> set[Var]:
+    """What comes from comparing a computed row with its own extreme.
+
+    Another kernel may round that row differently. No value would then equal a saved extreme, and
+    the gradient would vanish, so the backward pass finds the extreme again.
+    """
+    eqns = jvp.jaxpr.eqns
+    rounded = (v for e in eqns if e.primitive.name not in _EXACT for v in e.outvars)
+    inexact = jaxprs.downstream(jvp, rounded)
+    ties = [e for e in eqns if e.params.get("for_ties")]
+    return jaxprs.downstream(
+        jvp, [e.outvars[0] for e in ties if inexact.intersection(jaxprs.variables(e.invars))]
+    )
+
+
+def _bytes(cut: list[Var]) -> int:
+    avals: list[Any] = [v.aval for v in cut]
+    return sum(a.dtype.itemsize * (2**20 if is_row(a) else 1) for a in avals)
+
+
+@_kept_with_program
+def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
+    """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
+
+    Every other row is computed again, which costs less than a trip through memory.
+    """
+    closed = program.closed
+    arity, count = len(closed.in_avals), len(closed.out_avals)
+    inexact = [dtypes.is_inexact(aval.dtype) for aval in closed.out_avals]
+
+    def both(*args: Any) -> list[Any]:
+        fixed = pick(negate(moving), args[:arity])
+        results, push = jax.linearize(
+            lambda *xs: jaxprs.call(closed, interleave(moving, xs, fixed)),
+            *pick(moving, args[:arity]),
+        )
+        return [*results, *pick(inexact, push(*args[arity:]))]
+
+    jvp = _traced(program, both, [*closed.in_avals, *pick(moving, closed.in_avals)])
+    xs, dxs = jvp.jaxpr.invars[:arity], jvp.jaxpr.invars[arity:]
+    ys, dys = jvp.jaxpr.outvars[:count], jvp.jaxpr.outvars[count:]
+    tangents = jaxprs.downstream(jvp, dxs)
+    moves = [not isinstance(dy, Literal) and dy in tangents for dy in dys]
+    dys = pick(moves, dys)
+
+    savable = jaxprs.downstream(jvp, xs) - tangents - _fragile(jvp)
+    statistics = [
+        v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
+    ]
+    offers = jaxprs.variables(pick(reusable, ys)), []
+    cut = min((jaxprs.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
+    at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
+    new = [v for v in cut if v not in at_hand]
+
+    linear = tracing.extract(jvp, [*cut, *dxs], dys)
+    return Linearized(
+        forward=dataclasses.replace(program, closed=tracing.extract(jvp, xs, [*ys, *new])),
+        linear=dataclasses.replace(program, name=f"{program.name}_jvp", closed=linear),
+        residuals=tuple([*at_hand, *new].index(v) for v in cut),
+        varies=tuple(interleave(inexact, moves, [False] * count)),
+    )
+
+
+@_kept_with_program
+def transpose(program: Program, linear: Mask, seeded: Mask) -> Program:
+    """Maps the operands that are not `linear`, and the `seeded` cotangents, to cotangents."""
+    closed = program.closed
+    fixed_avals = pick(negate(linear), closed.in_avals)
+
+    def pull(*args: Any) -> Any:
+        fixed, cotangents = args[: len(fixed_avals)], list(args[len(fixed_avals) :])
+
+        def push(*tangents: Any) -> list[Any]:
+            given = zip(closed.jaxpr.invars, interleave(linear, tangents, fixed), strict=True)
+            return jaxprs.evaluate(closed, dict(given), pick(seeded, closed.jaxpr.outvars))
+
+        return jax.linear_transpose(push, *pick(linear, closed.in_avals))(cotangents)
+
+    pulled = _traced(program, pull, [*fixed_avals, *pick(seeded, closed.out_avals)])
+    name = program.name.removesuffix("_jvp") + "_bwd"
+    return Program(name, pulled, program.length, is_backward=True)
+
+
+@_kept_with_program
+def prune(program: Program, used: Mask) -> tuple[Program, Mask]:
+    """The program for the `used` results alone, and which operands it still needs."""
+    jaxpr = program.closed.jaxpr
+    wanted = pick(used, jaxpr.outvars)
+    given = jaxprs.frontier(program.closed, wanted, jaxpr.invars)
+    needed = tuple(v in given for v in jaxpr.invars)
+    if all(used) and all(needed):
+        return program, needed
+    closed = tracing.extract(program.closed, given, wanted)
+    return dataclasses.replace(program, closed=closed), needed

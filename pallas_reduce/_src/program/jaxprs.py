@@ -1,0 +1,79 @@
+"""Evaluating parts of a jaxpr, and lists with masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jax.extend.core import Literal, Var
+
+from pallas_reduce._src import compat
+
+T = TypeVar("T")
+Apply = Callable[[compat.Equation, list[Any]], Sequence[Any]]
+
+
+def pick(mask: Iterable[bool], items: Iterable[T]) -> list[T]:
+    return [item for keep, item in zip(mask, items, strict=True) if keep]
+
+
+def interleave(mask: Iterable[bool], if_true: Iterable[Any], if_false: Iterable[Any]) -> list[Any]:
+    true, false = iter(if_true), iter(if_false)
+    return [next(true if keep else false) for keep in mask]
+
+
+def negate(mask: Iterable[Any]) -> tuple[bool, ...]:
+    return tuple(not keep for keep in mask)
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _needed(
+    closed: compat.Jaxpr, wanted: Sequence[Any], given: Iterable[Var]
+) -> tuple[list[compat.Equation], set[Var]]:
+    stops, live, eqns = set(given), set(variables(wanted)), []
+    for eqn in reversed(closed.jaxpr.eqns):
+        if any(v in live and v not in stops for v in eqn.outvars):
+            live.update(variables(eqn.invars))
+            eqns.append(eqn)
+    return eqns[::-1], live
+
+
+def frontier(closed: compat.Jaxpr, wanted: Sequence[Any], stops: Sequence[Var]) -> list[Var]:
+    """The members of `stops` that computing `wanted` reads, in the order of `stops`."""
+    live = _needed(closed, wanted, stops)[1]
+    return [v for v in dict.fromkeys(stops) if v in live]
+
+
+def downstream(closed: compat.Jaxpr, sources: Iterable[Var]) -> set[Var]:
+    """`sources`, and every variable that depends on one."""
+    reached = set(sources)
+    for eqn in closed.jaxpr.eqns:
+        if reached.intersection(variables(eqn.invars)):
+            reached.update(eqn.outvars)
+    return reached
+
+
+def evaluate(
+    closed: compat.Jaxpr,
+    given: Mapping[Var, Any],
+    wanted: Sequence[Any],
+    apply: Apply = compat.rebind,
+) -> list[Any]:
+    """Computes `wanted` from the values in `given`, running only the equations needed."""
+    env = {**dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)), **given}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in _needed(closed, wanted, given)[0]:
+        for v, value in zip(eqn.outvars, apply(eqn, [read(a) for a in eqn.invars]), strict=True):
+            env.setdefault(v, value)
+    return [read(atom) for atom in wanted]
+
+
+def call(closed: compat.Jaxpr, args: Sequence[Any], apply: Apply = compat.rebind) -> list[Any]:
+    given = dict(zip(closed.jaxpr.invars, args, strict=True))
+    return evaluate(closed, given, closed.jaxpr.outvars, apply)

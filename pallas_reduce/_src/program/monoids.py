@@ -1,0 +1,163 @@
+"""The closed set of reductions. Each may be cut anywhere along the row and put together again.
+
+An elementary monoid is one binary operation, which back ends implement. The others are formulas
+over elementary ones, so a thread, a warp, a cluster and a mesh all share one definition.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.program.nodes import Node, apply, constant, convert, node, product, select
+
+State = tuple[Node, ...]
+EVERY = constant(True, dtypes.BOOL)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Monoid:
+    """A reduction whose partial states can be merged.
+
+    Attributes:
+      identity: maps the dtypes of the state's fields to the state of no values.
+      tile: maps a row that says which positions count, and the operands, to their state.
+      merge: maps a row of states to their joint state.
+      combine: the binary operation of an elementary monoid.
+    """
+
+    name: str
+    identity: Callable[..., tuple[float, ...]]
+    tile: Callable[..., State]
+    merge: Callable[..., State]
+    combine: str | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def fields(folded: Node) -> State:
+    """The parts of a fold's state."""
+    monoid = folded.param
+    like = folded.args if monoid.combine else monoid.tile(EVERY, *folded.args)
+    return tuple(node("field", x.dtype, (folded,), i) for i, x in enumerate(like))
+
+
+def fold(monoid: Monoid, args: Sequence[Node]) -> State:
+    return fields(node("fold", args[0].dtype, args, monoid))
+
+
+def _over(monoid: Monoid, x: Node) -> Node:
+    return fold(monoid, [x])[0]
+
+
+def _elementary(name: str, combine: str, identity: Callable[[np.dtype], float]) -> Monoid:
+    monoid: Monoid = Monoid(
+        name,
+        identity=lambda dtype: (identity(dtype),),
+        tile=lambda counts, x: (_over(monoid, select(counts, x, identity(x.dtype))),),
+        merge=lambda x: (_over(monoid, x),),
+        combine=combine,
+    )
+    return monoid
+
+
+SUM = _elementary("sum", "add", lambda _: 0)
+PROD = _elementary("prod", "mul", lambda _: 1)
+MAX = _elementary("max", "max", dtypes.lowest)
+MIN = _elementary("min", "min", dtypes.highest)
+ALL = _elementary("all", "and", lambda _: True)
+ANY = _elementary("any", "or", lambda _: False)
+# A maximum that only serves as a shift, so it may miss a NaN or the sign of a zero.
+PEAK = _elementary("peak", "max", dtypes.lowest)
+
+
+def _shift(peak: Node) -> Node:
+    """The peak where it is finite: subtracting -inf from a run of -inf would make NaN."""
+    return select(abs(peak) < np.inf, peak, 0)
+
+
+def _sumexp_merge(x: Node, weight: Node | None) -> State:
+    real = apply("real", x, dtype=dtypes.real(x.dtype)) if dtypes.is_complex(x.dtype) else x
+    peak = _over(PEAK, real)
+    terms = apply("exp", x - convert(_shift(peak), x.dtype))
+    if weight is not None:
+        terms = product(convert(terms, weight.dtype), weight)
+    return peak, _over(SUM, terms)
+
+
+def _sumexp_tile(counts: Node, x: Node, weight: Node | None = None) -> State:
+    if weight is not None:
+        weight = select(counts, weight, 0)
+        counts = apply("ne", weight, 0)
+    return _sumexp_merge(select(counts, x, -np.inf), weight)
+
+
+# (peak, sum of weight * exp(x - peak)), with no shift where the peak is not finite.
+SUMEXP = Monoid("max_sumexp", lambda *_: (-np.inf, 0), _sumexp_tile, _sumexp_merge)
+
+
+def _share(count: Node) -> Node:
+    return 1 / apply("max", count, 1)
+
+
+def _moments_tile(counts: Node, x: Node, keep: Node = EVERY) -> State:
+    counts = select(counts, keep, False) if keep is not EVERY else counts
+    count = _over(SUM, convert(counts, x.dtype))
+    mean = _over(SUM, select(counts, x, 0)) * _share(count)
+    deviation = select(counts, x - mean, 0)
+    return count, mean, _over(SUM, product(deviation, deviation))
+
+
+def _moments_merge(counts: Node, means: Node, squares: Node) -> State:
+    count = _over(SUM, counts)
+    mean = _over(SUM, product(counts, means)) * _share(count)
+    gap = means - mean
+    # In this order an empty part adds 0, even where the square of its gap would overflow.
+    return count, mean, _over(SUM, product(counts * gap, gap) + squares)
+
+
+# (count, mean, sum of squared deviations) of the values that an optional mask keeps.
+MOMENTS = Monoid("moments", lambda *_: (0, 0, 0), _moments_tile, _moments_merge)
+
+
+def _spread_tile(counts: Node, x: Node, keep: Node = EVERY) -> State:
+    pivot = _over(PEAK, select(counts, select(keep, x, -np.inf), -np.inf))
+    return pivot, *_moments_tile(counts, x - _shift(pivot), keep)
+
+
+def _spread_merge(pivots: Node, counts: Node, means: Node, squares: Node) -> State:
+    pivot = _over(PEAK, pivots)
+    moved = select(counts > 0, (_shift(pivots) - _shift(pivot)) + means, 0)
+    return pivot, *_moments_merge(counts, moved, squares)
+
+
+# (peak, moments of x - peak). Rounding the mean then costs nothing however large it is, and the
+# squared deviations of a constant row are exactly zero.
+SPREAD = Monoid("shifted_moments", lambda *_: (-np.inf, 0, 0, 0), _spread_tile, _spread_merge)
+
+
+def _first_extreme(name: str, extreme: Monoid) -> Monoid:
+    def merge(x: Node, index: Node) -> State:
+        best = _over(extreme, x)
+        wins = apply("eq", x, best)
+        if dtypes.is_float(x.dtype):
+            wins = wins | apply("ne", x, x)
+        return best, _over(MIN, select(wins, index, dtypes.highest(index.dtype)))
+
+    def identity(value: np.dtype, index: np.dtype) -> tuple[float, ...]:
+        return *extreme.identity(value), dtypes.highest(index)
+
+    def tile(counts: Node, x: Node, index: Node) -> State:
+        worst, last = identity(x.dtype, index.dtype)
+        return merge(select(counts, x, worst), select(counts, index, last))
+
+    return Monoid(name, identity, tile, merge)
+
+
+# (extreme, its first index), from the values and their indices.
+ARGMAX = _first_extreme("argmax", MAX)
+ARGMIN = _first_extreme("argmin", MIN)

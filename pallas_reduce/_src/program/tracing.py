@@ -1,0 +1,133 @@
+"""Tracing a function of one row to a flat jaxpr, and refusing what cannot run on part of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.program import jaxprs, monoids
+from pallas_reduce._src.program.fold import fold, is_row, positions
+
+# Operations that change a value's shape or label, but not what it holds.
+RELABELS = frozenset(
+    "broadcast_in_dim copy copy_p name reshape squeeze stop_gradient transpose".split()
+)
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
+    clamp complex conj convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow real rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan
+    tanh xor""".split()
+)
+_REDUCTIONS = {
+    "reduce_max": monoids.MAX,
+    "reduce_min": monoids.MIN,
+    "reduce_prod": monoids.PROD,
+    "reduce_and": monoids.ALL,
+    "reduce_or": monoids.ANY,
+    "argmax": monoids.ARGMAX,
+    "argmin": monoids.ARGMIN,
+}
+# Anything else, such as `cumsum` or a slice, would be silently wrong on a tile of the row.
+_ALLOWED = {*RELABELS, *ELEMENTWISE, *_REDUCTIONS}
+_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum"}
+_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "eval_jaxpr", "jit", "remat2"}
+
+
+def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:
+    if eqn.primitive.name == "row_map":
+        return eqn.params["program"].closed
+    if eqn.primitive.name not in _CALLS:
+        return None
+    inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    return inner if hasattr(inner, "consts") else ClosedJaxpr(inner, ())
+
+
+def _objection(eqn: compat.Equation, length: Any) -> str | None:
+    name = eqn.primitive.name
+    if name not in _ALLOWED and _callee(eqn) is None and not compat.is_high(eqn):
+        return "cannot run in a row program"
+    if name in ("reduce_and", "reduce_or") and eqn.outvars[0].aval.dtype != bool:
+        return "needs bool values in a row program"
+    if name == "row_map" and not eqn.params["axes"] and is_row(eqn.params["space"]):
+        return "must reduce over the whole row"
+    for v in eqn.outvars:
+        if v.aval.shape not in ((), (1,), (length,)):
+            return f"makes shape {v.aval.shape}, neither a row of {length} values nor a scalar"
+    return None
+
+
+def _check(closed: compat.Jaxpr, name: str, length: Any, call: compat.Equation = None) -> None:
+    for eqn in closed.jaxpr.eqns:
+        if (inner := _callee(eqn)) is not None:
+            _check(inner, name, length, call or eqn)
+        if objection := _objection(eqn, length):
+            raise NotImplementedError(
+                f"{name}: '{eqn.primitive.name}' ({compat.user_line(call or eqn)}) {objection}."
+                " Move it outside the fused function."
+            )
+
+
+def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
+    """A JAX reduction in terms of `fold`, with 16-bit floats accumulated in float32."""
+    name, result = eqn.primitive.name, eqn.outvars[0].aval
+    x = jnp.asarray(args[0])
+    if name == "dot_general":
+        wide = dtypes.widen_float(result.dtype)
+        x = x.astype(wide) * jnp.asarray(args[1]).astype(wide)
+        axes = eqn.params["dimension_numbers"][0][0]
+    else:
+        x, axes = x.astype(dtypes.widen_float(x.dtype)), eqn.params["axes"]
+    if axes and name in ("reduce_sum", "dot_general"):
+        x = lax.reduce_sum(x, (0,))
+    elif axes and name in ("argmax", "argmin"):
+        x = fold(_REDUCTIONS[name], x, positions(x))[1]
+    elif axes:
+        x = fold(_REDUCTIONS[name], x)[0]
+    return x.astype(result.dtype)
+
+
+def _inliner(keep_rules: bool) -> jaxprs.Apply:
+    def apply(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
+        name, inner = eqn.primitive.name, _callee(eqn)
+        if name in _REDUCTIONS or name in ("reduce_sum", "dot_general"):
+            return [_reduction(eqn, args)]
+        if inner is None or (keep_rules and name == "custom_jvp_call"):
+            return compat.rebind(eqn, args)
+        if name != "row_map":
+            return jaxprs.call(inner, args, apply)
+        args = [jnp.reshape(x, a.shape) for x, a in zip(args, inner.in_avals, strict=True)]
+        outs = zip(jaxprs.call(inner, args, apply), eqn.outvars, strict=True)
+        return [jnp.reshape(y, v.aval.shape) for y, v in outs]
+
+    return apply
+
+
+def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> compat.Jaxpr:
+    """Traces outside any mesh: shardings belong to the primitive, never to the program."""
+    structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    with compat.outside_mesh():
+        return jax.make_jaxpr(fn)(*structs)
+
+
+def inline(nested: compat.Jaxpr, name: str, length: Any, *, keep_rules: bool) -> compat.Jaxpr:
+    """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `keep_rules`."""
+    if not keep_rules:
+        nested = compat.expand_high(nested)
+    _check(nested, name, length)
+    return trace(lambda *args: jaxprs.call(nested, args, _inliner(keep_rules)), nested.in_avals)
+
+
+def extract(closed: compat.Jaxpr, given: Sequence[Any], wanted: Sequence[Any]) -> compat.Jaxpr:
+    """The part of a jaxpr that leads from the variables `given` to `wanted`."""
+
+    def part(*args: Any) -> list[Any]:
+        return jaxprs.evaluate(closed, dict(zip(given, args, strict=True)), wanted)
+
+    return trace(part, [v.aval for v in given])

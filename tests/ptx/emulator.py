@@ -1,0 +1,370 @@
+"""Runs a kernel's PTX on the CPU, with one NumPy lane per thread.
+
+It raises `Fault` on a race, a misaligned or out-of-bounds access, a second writer, an unwritten
+result, a block that exits while a peer may use its memory, and a deadlock. It raises `Unsupported`
+when it reaches anything that it does not know. It has no TMA, no calls and no local memory.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+
+import numpy as np
+
+from tests.ptx import arithmetic
+from tests.ptx.barriers import Barriers
+from tests.ptx.memory import WARP, Clocks, Fault, Shared
+from tests.ptx.parser import TYPES, Unsupported, names, parse
+
+# Address bits: of one global buffer, and of one block's shared memory. Block 0 means "this one".
+_BUFFER, _BLOCK = 40, 24
+_BATCH_THREADS = 8192
+_SPACES = ("global", "shared", "shared::cta", "shared::cluster")
+_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_ATOMICS |= {"and": np.bitwise_and, "or": np.bitwise_or}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    ptx: str
+    blocks: int
+    threads: int
+    cluster: int = 1
+    shared_bytes: int = 0
+
+    @functools.cached_property
+    def module(self):
+        return parse(self.ptx)
+
+
+@dataclasses.dataclass
+class Counts:
+    """What the blocks that ran did. The buffers count their own traffic."""
+
+    blocks: int = 0
+    warp_instructions: int = 0
+    lanes: collections.Counter = dataclasses.field(
+        default_factory=collections.Counter
+    )  # By opcode.
+    bank_conflicts: int = 0
+    bytes_in_flight: int = 0  # Of the largest inputs: the most that each block keeps requested.
+
+
+class _Batch:
+    """Whole clusters that advance together. The lowest address runs first, so lanes reconverge."""
+
+    def __init__(self, launch, buffers, blocks, counts, decoded):
+        self.launch, self.module, self.buffers = launch, launch.module, buffers
+        self.counts, self.decoded = counts, decoded
+        self.size = len(blocks) * launch.threads
+        self.everyone = np.arange(self.size)
+        self.block, tid = np.divmod(self.everyone, launch.threads)
+        self.clocks = Clocks(self.size // WARP, launch.cluster * launch.threads // WARP)
+        self.shared = Shared(len(blocks), launch.shared_bytes, self.clocks, self.size)
+        self.barriers = Barriers(self.clocks, self.size, launch.threads, launch.cluster)
+        self.visits = np.full((len(blocks), self.clocks.per_cluster), -1)  # Last remote accesses.
+        self.pending, self.requested, self.copies, self.in_flight = set(), 0, [0], 0
+        self.largest = max((b.data.size for b in buffers if b.role == "input"), default=0)
+        ctaid, rank = np.asarray(blocks)[self.block], self.block % launch.cluster
+        special = {
+            "%tid.x": tid,
+            "%laneid": tid % WARP,
+            "%ctaid.x": ctaid,
+            "%ntid.x": launch.threads,
+        }
+        special |= {
+            "%cluster_ctaid.x": rank,
+            "%cluster_ctarank": rank,
+            "%cluster_nctaid.x": launch.cluster,
+        }
+        special |= {f"%{n}.{d}": 0 for n in ("tid", "ctaid", "cluster_ctaid") for d in "yz"}
+        special |= {name: i + 1 << _BUFFER for i, name in enumerate(self.module.parameters)}
+        special |= {"__dynamic_shmem__0": 0, "__local_depot0": 0}
+        self.registers = {k: np.broadcast_to(v, self.size).astype("u8") for k, v in special.items()}
+
+    def get(self, arg, t):
+        dtype, bits = TYPES[t], self.registers.get(arg)
+        if bits is None:
+            if arg[0] == "!":
+                return ~self.get(arg[1:], t)
+            if arg[0] in "-0123456789":
+                number = int(arg[2:], 16) if arg[:2] in ("0f", "0d") else int(arg.rstrip("U"), 0)
+            elif arg.rstrip("0123456789") in self.module.registers or arg in self.module.registers:
+                number = -1  # LLVM's undef: NaN, and an address out of all bounds.
+            else:
+                raise Unsupported(f"unknown operand {arg}")
+            bits = self.registers[arg] = np.full(self.size, number % 2**64, "u8")
+        if arg in self.pending:
+            self.in_flight = max(self.in_flight, self.requested)
+            self.pending, self.requested = set(), 0
+        if dtype == bool:
+            return bits.astype(bool, copy=False)
+        return bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
+
+    def put(self, name, value, t):
+        if name == "_":
+            return
+        value, storage = np.asarray(value).astype(TYPES[t], copy=False), self.module.storage(name)
+        if "f" in t:
+            value = value.view(f"u{value.itemsize}")
+        value = value.astype(storage, copy=False)
+        if len(self.threads) < self.size:
+            value = np.where(self.on, value, self.registers.get(name, ~storage.type(0)))
+        self.registers[name] = value
+
+    def address(self, arg):
+        base, offset = re.fullmatch(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]", arg).groups()
+        return self.get(base, "s64")[self.threads] + int(offset or 0)
+
+    def in_buffer(self, address, space):
+        """The buffer and offsets of a global access, or None for a shared one."""
+        number = int(address[0] >> _BUFFER)
+        if "shared" in space or (not space and number == 0):
+            return None
+        if not 1 <= number <= len(self.buffers):
+            raise Fault("out of bounds: an address in no buffer")
+        return self.buffers[number - 1], address - (number << _BUFFER)
+
+    def in_shared(self, address):
+        own, cluster = self.block[self.threads], self.launch.cluster
+        rank, offsets = np.divmod(address, 1 << _BLOCK)
+        if rank.max() > cluster:
+            raise Fault("out of bounds: a block outside the cluster")
+        blocks = np.where(rank, own // cluster * cluster + rank - 1, own)
+        if (remote := blocks != own).any():
+            threads = self.threads[remote]
+            if not self.barriers.has_met_cluster[threads].all():
+                raise Fault("access to a peer block that may not have started")
+            warps = threads // WARP % self.clocks.per_cluster
+            self.visits[blocks[remote], warps] = self.clocks.now(threads)
+        return blocks, offsets
+
+    def _access(self, instruction, *known):
+        (t,) = instruction.expect(*_SPACES, "v2", "v4", *known)
+        return t, next((m for m in instruction.modifiers if m in _SPACES), "")
+
+    def ld(self, instruction):
+        targets, source = names(instruction.args[0]), instruction.args[1]
+        if instruction.modifiers[0].startswith("param"):
+            (t,) = instruction.expect("param", "param::entry")
+            return self.put(targets[0], self.get(source.strip("[]"), t), t)
+        t, space = self._access(instruction, "nc")
+        address, size = self.address(source), TYPES[t].itemsize * len(targets)
+        place = self.in_buffer(address, space)
+        if place is None:
+            data = self.shared.load(self.threads, *self.in_shared(address), size)
+        else:
+            data = place[0].load(self.threads, place[1], size)
+            self.requested += data.size * (place[0].data.size == self.largest)
+            self.pending.update(targets)
+        values = np.zeros((len(targets), self.size), TYPES[t])
+        values[:, self.threads] = data.view(TYPES[t]).T
+        for name, value in zip(targets, values, strict=True):
+            self.put(name, value, t)
+
+    def st(self, instruction):
+        t, space = self._access(instruction)
+        parts = [self.get(name, t)[self.threads] for name in names(instruction.args[1])]
+        address, data = self.address(instruction.args[0]), np.stack(parts, 1).view("u1")
+        if place := self.in_buffer(address, space):
+            place[0].store(self.threads, place[1], data)
+        else:
+            self.shared.store(self.threads, *self.in_shared(address), data)
+
+    def red(self, instruction):
+        (t,) = instruction.expect("global", *_ATOMICS)
+        if "f" in t:
+            raise Fault("a floating-point atomic, whose result depends on the order of the blocks")
+        buffer, offsets = self.in_buffer(self.address(instruction.args[0]), "global")
+        values = self.get(instruction.args[1], t)[self.threads]
+        buffer.combine(self.threads, offsets, values, _ATOMICS[instruction.modifiers[1]])
+
+    def prefetch(self, instruction):
+        instruction.expect("global", "L2")
+        buffer, offsets = self.in_buffer(self.address(instruction.args[0]), "global")
+        if offsets.min() < 0 or offsets.max() >= buffer.data.size:
+            raise Fault("out of bounds: prefetch")
+
+    def cp(self, instruction):
+        instruction.expect("async", "ca", "cg", "shared", "global", "commit_group", "wait_group")
+        shared, threads, args = self.shared, self.threads, instruction.args
+        if "commit_group" in instruction.modifiers:
+            shared.committed[threads] += 1
+            self.copies.append(0)
+        elif "wait_group" in instruction.modifiers:
+            left = int(args[0])
+            shared.completed[threads] = shared.committed[threads] - left
+            self.in_flight = max(
+                self.in_flight, sum(self.copies[-left - 1 :] if left else self.copies)
+            )
+            self.copies = self.copies[-left - 1 :]
+        else:
+            size = int(args[2])
+            read = self.get(args[3] if args[3:] else args[2], "u32")[threads]
+            if not np.isin(read, (0, size)).all() or (size < 16 and "cg" in instruction.modifiers):
+                raise Unsupported(f"partial copy: {instruction.text}")
+            data, real = np.zeros((len(threads), size), "u1"), read > 0
+            if real.any():
+                buffer, offsets = self.in_buffer(self.address(args[1])[real], "global")
+                data[real] = buffer.load(threads[real], offsets, size)
+                self.copies[-1] += int(real.sum()) * size
+            shared.store(threads, *self.in_shared(self.address(args[0])), data, is_async=True)
+
+    def mov(self, instruction):
+        (t,) = instruction.expect()
+        targets, sources = map(names, instruction.args)
+        if t == "pred":
+            return self.put(targets[0], self.get(sources[0], t), t)
+        width = 8 * TYPES[t].itemsize
+        packed, unpacked = width // len(sources), width // len(targets)
+        parts = (self.get(s, f"b{packed}").astype(f"u{width // 8}") for s in sources)
+        bits = functools.reduce(np.bitwise_or, (x << i * packed for i, x in enumerate(parts)))
+        for i, name in enumerate(targets):
+            self.put(name, bits >> i * unpacked, f"b{unpacked}")
+
+    def cvta(self, instruction):
+        (t,) = instruction.expect("to", "local", *_SPACES)
+        self.put(instruction.args[0], self.get(instruction.args[1], t), t)
+
+    def mapa(self, instruction):
+        (t,) = instruction.expect("shared::cluster")
+        target, address, rank = instruction.args
+        offset = self.get(address, t) % (1 << _BLOCK)
+        self.put(target, offset | self.get(rank, "u32") + 1 << _BLOCK, t)
+
+    def _whole_warps(self):
+        if len(self.threads) != WARP * len(np.unique(self.threads // WARP)):
+            raise Fault("a warp-wide instruction on part of a warp")
+
+    def shfl(self, instruction):
+        instruction.expect("sync", "bfly", "idx")
+        target, value, lane, clamp, members = instruction.args
+        if clamp != "31" or members != "-1" or "|" in target:
+            raise Unsupported(f"shuffle over part of a warp: {instruction.text}")
+        self._whole_warps()
+        lane = self.get(lane, "s32") % WARP
+        source = (
+            self.everyone ^ lane
+            if "bfly" in instruction.modifiers
+            else self.everyone & -WARP | lane
+        )
+        self.put(target, self.get(value, "b32")[source], "b32")
+
+    def elect(self, instruction):
+        instruction.expect("sync")
+        self._whole_warps()
+        self.put(instruction.args[0].split("|")[1], self.everyone % WARP == 0, "pred")
+
+    def fence(self, instruction):
+        instruction.expect("mbarrier_init", "release", "cluster", "proxy", "async", "shared::cta")
+
+    def bar(self, instruction):
+        instruction.expect("sync", "warp")
+        self._whole_warps()
+        if "warp" in instruction.modifiers:
+            return self.barriers.sync_warp(self.threads)
+        number, *count = (self.get(arg, "s32")[self.threads] for arg in instruction.args)
+        self.barriers.sync(self.threads, number, int(count[0][0]) if count else self.launch.threads)
+
+    def barrier(self, instruction):
+        instruction.expect("cluster", "arrive", "wait", "release", "relaxed", "acquire", "aligned")
+        self._whole_warps()
+        if "arrive" in instruction.modifiers:
+            self.barriers.arrive_in_cluster(self.threads, "relaxed" not in instruction.modifiers)
+        else:
+            self.barriers.wait_in_cluster(self.threads)
+
+    def mbarrier(self, instruction):
+        kinds = ("init", "arrive", "try_wait", "parity", "release", "acquire", "cta", "cluster")
+        instruction.expect(*kinds, *_SPACES)
+        kind, args = instruction.modifiers[0], instruction.args
+        blocks, offsets = self.in_shared(self.address(args[kind != "init"]))
+        places, last = blocks << _BLOCK | offsets, args[-1]
+        if kind == "init":
+            self.barriers.init(places, self.get(last, "u32")[self.threads])
+        elif kind == "arrive":
+            count = int(self.get(last, "u32")[self.threads[0]]) if args[2:] else 1
+            self.barriers.arrive(self.threads, places, count)
+        else:
+            self.barriers.wait(self.threads, places, int(self.get(args[2], "u32")[self.threads[0]]))
+            self.put(args[0], np.ones(self.size, bool), "pred")
+
+    _HANDLED = frozenset(
+        "ld st red prefetch cp mov cvta mapa shfl elect fence bar barrier mbarrier".split()
+    )
+
+    def _execute(self, instruction):
+        if instruction.op in self._HANDLED:
+            return getattr(self, instruction.op)(instruction)
+        if instruction not in self.decoded:
+            self.decoded[instruction] = arithmetic.decode(instruction)
+        formula, types, result = self.decoded[instruction]
+        value = formula(*map(self.get, instruction.args[1:], types))
+        self.put(instruction.args[0], value, result)
+
+    def _run_straight(self, pc, at, group, stops):
+        """Runs the threads in `group` up to the next branch, barrier or label."""
+        code, members = self.module.code, np.flatnonzero(group)
+        warps = len(np.unique(members // WARP))
+        while True:
+            instruction, at = code[at], at + 1
+            self.on, self.threads = group, members
+            if instruction.guard:
+                self.on = group & self.get(instruction.guard, "pred")
+                self.threads = np.flatnonzero(self.on)
+            self.counts.warp_instructions += warps
+            self.counts.lanes[instruction.op] += len(self.threads)
+            if instruction.op in ("bra", "ret"):
+                instruction.expect("uni")
+                pc[group] = at
+                pc[self.on] = self.module.target(instruction) if instruction.args else len(code)
+                return
+            try:
+                if len(self.threads):
+                    self._execute(instruction)
+            except Fault as fault:
+                raise Fault(f"{fault}: {instruction.text}") from None
+            if at in stops or instruction.op in ("bar", "barrier", "mbarrier"):
+                pc[group] = at
+                return
+
+    def run(self):
+        end, pc = len(self.module.code), np.zeros(self.size, int)
+        stops = {*self.module.labels.values(), end}
+        while (pc < end).any():
+            self.barriers.wake()
+            ready = ~self.barriers.blocked & (pc < end)
+            if not ready.any():
+                raise Fault("deadlock")
+            at = pc[ready].min()
+            self._run_straight(pc, at, ready & (pc == at), stops)
+        self.barriers.wake()
+        at_exit = self.clocks.known.reshape(len(self.visits), -1, self.clocks.per_cluster).max(1)
+        if (self.visits >= at_exit).any():
+            raise Fault("a block may exit while a peer still uses its shared memory")
+        self.counts.blocks += len(self.visits)
+        self.counts.bank_conflicts += self.shared.conflicts
+        self.counts.bytes_in_flight = max(
+            self.counts.bytes_in_flight, self.in_flight // len(self.visits)
+        )
+
+
+def run(launch, buffers, clusters=None):
+    """Runs the whole grid, or only the given clusters of it."""
+    if len(buffers) != len(launch.module.parameters):
+        raise Fault(f"{len(buffers)} buffers for {len(launch.module.parameters)} parameters")
+    chosen = range(launch.blocks // launch.cluster) if clusters is None else clusters
+    counts, decoded = Counts(), {}
+    step = max(_BATCH_THREADS // (launch.threads * launch.cluster), 1)
+    with np.errstate(all="ignore"):
+        for at in range(0, len(chosen), step):
+            blocks = [
+                c * launch.cluster + r
+                for c in chosen[at : at + step]
+                for r in range(launch.cluster)
+            ]
+            _Batch(launch, buffers, blocks, counts, decoded).run()
+    if clusters is None and not all(buffer.written.all() for buffer in buffers):
+        raise Fault("part of a result was never written")
+    return counts

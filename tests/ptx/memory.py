@@ -1,0 +1,155 @@
+"""Global and shared memory, with the checks that a GPU does not make."""
+
+import collections
+
+import numpy as np
+
+WARP = 32
+NOBODY, SEVERAL = -1, -2
+
+
+class Fault(AssertionError):
+    """The kernel did something whose result on a GPU is undefined, or is not what it promises."""
+
+
+def _check_access(offsets, size, limit):
+    if (offsets % size).any():
+        raise Fault(f"misaligned {size}-byte access")
+    if offsets.min() < 0 or offsets.max() + size > limit:
+        raise Fault(f"out of bounds: byte {offsets.max() + size} of {limit}")
+
+
+class Buffer:
+    """One kernel argument. `role` is "input", "output", or "total" for the target of atomics."""
+
+    def __init__(self, data, role):
+        self.data, self.role = data, role
+        # Untouched pages of `zeros` take no memory, so a huge array costs only what is used.
+        self.written = np.zeros(data.size if role == "output" else 0, bool)
+        self.loaded, self.stored = collections.Counter(), collections.Counter()  # By access width.
+        self.sectors = self.atomics = 0
+
+    def _bytes(self, threads, offsets, size):
+        _check_access(offsets, size, self.data.size)
+        self.sectors += len(np.unique(threads // WARP << 40 | offsets // 32))
+        return offsets[:, None] + np.arange(size)
+
+    def load(self, threads, offsets, size):
+        index = self._bytes(threads, offsets, size)
+        if self.role != "input":
+            raise Fault("read of a result buffer")
+        self.loaded[size] += index.size
+        return self.data[index]
+
+    def store(self, threads, offsets, values):
+        index = self._bytes(threads, offsets, values.shape[1])
+        if self.role != "output":
+            raise Fault(f"store to an {self.role} buffer")
+        if self.written[index].any() or len(np.unique(offsets)) < len(offsets):
+            raise Fault("two writers for one global address")
+        self.stored[values.shape[1]] += index.size
+        self.data[index], self.written[index] = values, True
+
+    def combine(self, threads, offsets, values, ufunc):
+        self._bytes(threads, offsets, values.itemsize)
+        if self.role != "total":
+            raise Fault(f"atomic on an {self.role} buffer")
+        self.atomics += len(offsets)
+        ufunc.at(self.data.view(values.dtype), offsets // values.itemsize, values)
+
+
+class Clocks:
+    """Vector clocks, one per warp, over the warps of its cluster.
+
+    Only barriers order the accesses of two threads, so a race is found whichever ran first.
+    """
+
+    def __init__(self, warps, per_cluster):
+        self.per_cluster = per_cluster
+        self.known = np.zeros((warps, per_cluster), np.int32)
+
+    def now(self, threads):
+        warps = threads // WARP
+        return self.known[warps, warps % self.per_cluster]
+
+    def release(self, warps):
+        self.known[warps, warps % self.per_cluster] += 1
+        return self.known[warps].max(0)
+
+    def acquire(self, warps, clock):
+        self.known[warps] = np.maximum(self.known[warps], clock)
+
+    def ordered(self, earlier, when, later):
+        seen = self.known[later // WARP, earlier // WARP % self.per_cluster]
+        return (earlier == later) | (seen > when)
+
+
+class Shared:
+    """The shared memory of several blocks. Races are tracked for each 32-bit word."""
+
+    def __init__(self, blocks, size, clocks, threads):
+        self.size, self.pitch, self.clocks = size, -(-size // 128) * 128, clocks
+        self.data = np.zeros(blocks * self.pitch, np.uint8)
+        words = self.data.size // 4
+        self.writer, self.reader = np.full((2, words), NOBODY, np.int32)
+        self.written_at, self.read_at, self.group = np.zeros((3, words), np.int32)
+        self.reads = np.zeros((3, 0), np.int64)  # (word, thread, time), for words read by SEVERAL.
+        # Each thread's groups of asynchronous copies.
+        self.committed, self.completed = np.zeros((2, threads), np.int32)
+        self.conflicts = 0
+
+    def _words(self, threads, blocks, offsets, size):
+        _check_access(offsets, size, self.size)
+        start, count = blocks * self.pitch + offsets, max(size // 4, 1)
+        words = (start[:, None] // 4 + np.arange(count)).ravel()
+        owners = np.repeat(threads, count)
+        # A warp is served 128 bytes at a time, and each bank gives one word of those.
+        phase = (owners // (WARP // count) * 64 + words * 4 // self.pitch % 64) << 24
+        wanted = np.unique(phase | words * 4 % self.pitch // 4)
+        self.conflicts += len(wanted) - len(np.unique(wanted >> 24 << 5 | wanted % 32))
+        return start[:, None] + np.arange(size), words, owners
+
+    def _check_after_write(self, words, threads, what):
+        writers = self.writer[words]
+        known = writers != NOBODY
+        words, writers, threads = words[known], writers[known], threads[known]
+        if (self.group[words] > self.completed[writers]).any():
+            raise Fault(f"{what} of shared memory before its asynchronous copy has finished")
+        if not self.clocks.ordered(writers, self.written_at[words], threads).all():
+            raise Fault(f"race: {what} of shared memory that another thread wrote, with no barrier")
+
+    def load(self, threads, blocks, offsets, size):
+        index, words, threads = self._words(threads, blocks, offsets, size)
+        if (self.writer[words] == NOBODY).any():
+            raise Fault("read of shared memory that nobody has written")
+        self._check_after_write(words, threads, "read")
+        before, now = self.reader[words], self.clocks.now(threads)
+        earlier = np.stack([words, before, self.read_at[words]])[
+            :, (before >= 0) & (before != threads)
+        ]
+        self.reader[words], self.read_at[words] = threads, now
+        crowded = (self.reader[words] != threads) | ((before != NOBODY) & (before != threads))
+        if crowded.any():
+            self.reader[words[crowded]] = SEVERAL
+            logged = np.stack([words, threads, now])[:, self.reader[words] == SEVERAL]
+            self.reads = np.concatenate([self.reads, earlier, logged], axis=1)
+        return self.data[index]
+
+    def store(self, threads, blocks, offsets, values, *, is_async=False):
+        index, words, threads = self._words(threads, blocks, offsets, values.shape[1])
+        if len(np.unique(words)) < len(words):
+            raise Fault("race: two writers for one word of shared memory")
+        self._check_after_write(words, threads, "write")
+        readers = self.reader[words]
+        one = readers >= 0
+        safe = self.clocks.ordered(readers[one], self.read_at[words[one]], threads[one]).all()
+        self.writer[words], self.written_at[words] = threads, self.clocks.now(threads)
+        if (readers == SEVERAL).any():
+            hit = np.isin(self.reads[0], words)
+            word, reader, when = self.reads[:, hit]
+            safe &= self.clocks.ordered(reader, when, self.writer[word]).all()
+            self.reads = self.reads[:, ~hit]
+        if not safe:
+            raise Fault("race: write of shared memory that another thread read, with no barrier")
+        self.reader[words], self.group[words] = NOBODY, (self.committed[threads] + 1) * is_async
+        self.data[index] = values

@@ -1,0 +1,159 @@
+"""Compiling for an NVIDIA GPU on a machine with no GPU and no driver.
+
+It needs the `toolchain` extra. A process can compile for one architecture only.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import os
+import pathlib
+import re
+import sys
+import tempfile
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from pallas_reduce._src.plan.hardware import GPUS
+from tests.ptx.emulator import Launch
+
+_DESCRIPTION = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared_per_core} core_count: {cores} fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536 clock_rate_ghz: 1.98
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+}}
+platform_name: "CUDA" device_description_str: "NVIDIA {name}" dnn_version_info {{ major: 9 minor: 10 }}
+"""
+
+
+def _wheels():
+    spec = importlib.util.find_spec("nvidia")
+    roots = (
+        pathlib.Path(path, "cu13") for path in (spec.submodule_search_locations if spec else ())
+    )
+    return next((root for root in roots if (root / "bin/ptxas").exists()), None)
+
+
+def missing():
+    """Why nothing can be compiled here, or None."""
+    if jax.__version_info__ < (0, 11, 2):
+        return "Mosaic GPU needs jax 0.11.2 or later"
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        return "the CUDA toolchain is not installed: pip install '.[toolchain]'"
+    return None
+
+
+@functools.cache
+def devices(name="h100", count=1):
+    gpu = GPUS[name]
+    major, minor = gpu.compute_capability
+    description = _DESCRIPTION.format(
+        name=name.upper(),
+        shared=gpu.shared_bytes,
+        shared_per_core=gpu.shared_bytes + 1024,
+        cores=gpu.multiprocessors,
+        major=major,
+        minor=minor,
+        features="feature_extension: ACCELERATED_FEATURES" * (major >= 9),
+    )
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
+    )
+    return topology.devices
+
+
+@contextlib.contextmanager
+def _with_the_wheels_tools():
+    """Mosaic prefers a system toolkit to the wheels, unless a link in the working folder says no."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if root := _wheels():
+            os.symlink(root, "cuda_sdk_lib")
+        yield
+
+
+def compile_lowered(lowered):
+    with _with_the_wheels_tools():
+        return lowered.compile()
+
+
+def compile_for(fn, *args, gpu="h100", **jit_options):
+    """The executable of a whole JAX function."""
+    (device,) = devices(gpu)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("gpu",)), jax.P())
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    with jax.default_device(device):
+        lowered = jax.jit(fn, **jit_options).lower(*specs)
+    return compile_lowered(lowered)
+
+
+def ptx_of(fn, *args, gpu="h100"):
+    """The PTX of the one Mosaic kernel in `fn`, which this process must not have compiled yet."""
+    sys.stdout.flush()
+    with (
+        tempfile.TemporaryFile("w+") as capture,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"),
+    ):
+        saved = os.dup(1)
+        os.dup2(capture.fileno(), 1)
+        try:
+            compile_for(fn, *args, gpu=gpu)
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+        capture.seek(0)
+        ptx = capture.read()
+    if ptx.count(".entry") != 1:
+        raise RuntimeError(f"expected one new kernel, but {ptx.count('.entry')} were compiled")
+    return ptx
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A kernel as the compiler's own dumps describe it."""
+
+    launch: Launch
+    registers: int
+    spill_bytes: int
+    sass: collections.Counter
+
+
+def report_of(fn, *args, gpu="h100"):
+    """Like `ptx_of`, with resources and machine code. It takes several times as long."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        compile_for(fn, *args, gpu=gpu)
+        suffixes = ("ptx", "ptxas", "sass_ctrl", "mlir-passes.log")
+        ptx, log, sass, passes = (
+            next(pathlib.Path(folder).glob(f"*.{s}")).read_text() for s in suffixes
+        )
+
+    def number(pattern, text, default=None):
+        found = re.search(pattern, text)
+        return int(found[1]) if found or default is None else default
+
+    launch = Launch(
+        ptx,
+        blocks=number(r"known_grid_size = array<i32: (\d+), 1, 1>", passes),
+        threads=number(r"\.maxntid (\d+)", ptx),
+        cluster=number(r"\.reqnctapercluster (\d+)", ptx, default=1),
+        shared_bytes=number(r"mosaic_gpu.smem_bytes = (\d+)", passes),
+    )
+    # What follows the last EXIT is padding, and the slow paths of exact division.
+    opcodes = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]+)", sass[: sass.rindex("EXIT") + 4])
+    registers, spills = (
+        number(r"Used (\d+) registers", log),
+        number(r"(\d+) bytes spill stores", log),
+    )
+    return Report(launch, registers, spills, collections.Counter(opcodes))
