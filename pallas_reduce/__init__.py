@@ -4,7 +4,8 @@ from pallas_reduce._src.config import use_backend
 from pallas_reduce._src.explain import explain
 from pallas_reduce._src.fuse import fuse
 from pallas_reduce._src.ops.gemv import gemv
-from pallas_reduce._src.ops.losses import cross_entropy, linear_cross_entropy
+from pallas_reduce._src.ops.linear_loss import linear_cross_entropy
+from pallas_reduce._src.ops.losses import cross_entropy
 from pallas_reduce._src.ops.norms import (
     add_layer_norm,
     add_rms_norm,

@@ -59,7 +59,9 @@ def row_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:
     given = (axis,) if isinstance(axis, int) else axis
     for d in given:
         if not -rank <= d < rank:
-            raise ValueError(f"{name}: axis {d} is out of bounds for an array of rank {rank}.")
+            # Both a ValueError and an IndexError, since namesakes raise one or the other.
+            message = f"{name}: axis {d} is out of bounds for an array of rank {rank}."
+            raise np.exceptions.AxisError(message)
     axes = sorted(d % rank for d in given)
     if len(set(axes)) < len(axes):
         raise ValueError(f"{name}: axis {axis} names the same axis twice.")

@@ -1,16 +1,14 @@
-"""Cross-entropy, of logits and of a linear layer's output."""
+"""Cross-entropy of logits."""
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
-import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
@@ -20,19 +18,13 @@ from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.monoids import SUMEXP
 
-# Logits held at once by `linear_cross_entropy`: 256 MB in float32.
-_CHUNK_LOGITS = 2**26
-# Products are most efficient with a multiple of this many classes.
-_CLASS_MULTIPLE = 128
-
-
 def _is_off(option: Any) -> bool:
     """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
     return option is None or (not isinstance(option, Array) and option == 0)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loss:
+class Loss:
     """The loss in two parts: sums over any set of classes, and what follows from all of them."""
 
     ignore_index: Any
@@ -104,15 +96,10 @@ class _Loss:
             loss += _weighted(jnp.asarray(self.z_loss, loss.dtype), jnp.square(peak + log))
         label = label.astype(dtypes.widen(label.dtype))
         valid = (label >= 0) & (label < jnp.asarray(classes, label.dtype))
+        if (counts := self.counts(label)) is not None:
+            valid |= ~counts
         # A product, so that a bad label spoils its row's gradient too.
-        return keep(
-            self.counts(label),
-            loss * jnp.where(valid | ~_or_true(self.counts(label)), 1, np.nan).astype(loss.dtype),
-        )
-
-
-def _or_true(mask: Array | None) -> Array:
-    return jnp.asarray(True) if mask is None else mask
+        return keep(counts, loss * keep(valid, jnp.ones_like(loss), np.nan))
 
 
 def _weighted(weight: Array, term: Array) -> Array:
@@ -128,7 +115,7 @@ def _cross_entropy(
         raise TypeError(f"{name}: axis must be one integer, but is {axis!r}.")
     if dtypes.is_complex(logits.dtype):
         raise TypeError(f"{name}: logits must be real, but have dtype {logits.dtype}.")
-    (axis,), loss = arguments.row_axes(name, axis, logits.ndim), _Loss(**options)
+    (axis,), loss = arguments.row_axes(name, axis, logits.ndim), Loss(**options)
     loss.check(name, labels, logits.shape[:axis] + logits.shape[axis + 1 :], logits.shape[axis])
 
     def row(x: Row, label: Array) -> Array:
@@ -172,73 +159,4 @@ def cross_entropy(
         axis_name=axis_name,
         ignore_index=ignore_index,
         **options,
-    )
-
-
-def _merged(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-    peak = lax.stop_gradient(jnp.maximum(a[0], b[0]))
-    parts = (s[1] * jnp.exp(lax.stop_gradient(s[0]) - shift(peak)) for s in (a, b))
-    return peak, operator.add(*parts), a[2] + b[2], a[3] + b[3]
-
-
-@operation
-def _linear_cross_entropy(
-    name: str, x: Array, weight: Array, labels: Array, **options: Any
-) -> Array:
-    if x.ndim == 0 or weight.ndim != 2 or weight.shape[0] != x.shape[-1]:
-        raise ValueError(
-            f"{name}: x has shape {x.shape} and weight has shape {weight.shape}."
-            " They must be [..., H] and [H, classes]."
-        )
-    for argument, value in (("x", x), ("weight", weight)):
-        if not dtypes.is_float(value.dtype):
-            raise TypeError(f"{name}: {argument} must hold floats, but has dtype {value.dtype}.")
-    loss, classes = _Loss(**options), weight.shape[1]
-    loss.check(name, labels, x.shape[:-1], classes)
-    dtype = jnp.result_type(x, weight)
-    wide = dtypes.widen_float(dtype)
-    tokens = labels.size if isinstance(labels.size, int) else _CHUNK_LOGITS // 4096
-    step = max(_CHUNK_LOGITS // max(tokens, 1) // _CLASS_MULTIPLE, 1) * _CLASS_MULTIPLE
-    label = labels[..., None]
-    # The gradient of `x` adds up over chunks in this wide copy, which XLA never writes out.
-    hidden = keep(loss.counts(label), x.astype(wide))
-
-    def chunk_sums(hidden: Array, columns: Array, first: Array) -> tuple[Array, ...]:
-        logits = _product(hidden, columns, dtype)
-        return reduce_rows(name, loss.sums, [logits, label, first], (labels.ndim,))
-
-    sums = None
-    for first in range(0, classes, step):
-        part = jax.checkpoint(chunk_sums)(hidden, weight[:, first : first + step], jnp.int32(first))
-        sums = part if sums is None else _merged(sums, part)
-    return loss.finish(sums, labels, classes)
-
-
-def _product(hidden, columns, dtype):
-    return jnp.matmul(
-        hidden.astype(dtype), columns.astype(dtype), preferred_element_type=hidden.dtype
-    )
-
-
-def linear_cross_entropy(
-    x: ArrayLike,
-    weight: ArrayLike,
-    labels: ArrayLike,
-    *,
-    ignore_index: int | None = None,
-    label_smoothing: ArrayLike = 0.0,
-    z_loss: ArrayLike = 0.0,
-    softcap: ArrayLike | None = None,
-) -> Array:
-    """`cross_entropy(x @ weight, labels)`, without ever holding all the logits.
-
-    `x` is `[..., H]` and `weight` is `[H, classes]`. The classes are taken in chunks, and the
-    backward pass computes each chunk's logits again: four matrix products where plain JAX has three.
-
-    >>> pr.linear_cross_entropy(jnp.ones((2, 4)), jnp.ones((4, 1)), jnp.array([0, 0]))
-    Array([0., 0.], dtype=float32)
-    """
-    options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
-    return _linear_cross_entropy(
-        "linear_cross_entropy", x, weight, labels, ignore_index=ignore_index, **options
     )

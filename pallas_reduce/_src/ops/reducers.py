@@ -217,6 +217,8 @@ def _locate(name: str, a: Array, *, axis: int | None, keepdims: bool) -> Array:
     length, index = math.prod(a.shape[d] for d in axes), jax.dtypes.canonicalize_dtype("int64")
     if length == 0:
         raise ValueError(f"{name}: axes {axes} of shape {a.shape} are empty, so there is no index.")
+    if isinstance(length, int) and length > dtypes.highest(index):
+        raise ValueError(f"{name}: {length} values need 64-bit indices. Set jax_enable_x64.")
     if dtypes.is_complex(a.dtype):
         raise TypeError(f"{name}: a has dtype {a.dtype}, whose values have no order.")
     monoid = monoids.ARGMAX if name == "argmax" else monoids.ARGMIN

@@ -92,14 +92,17 @@ def _spread(
     if dtype is not None and name == "std" and not dtypes.is_inexact(dtype):
         raise ValueError(f"{name}: dtype must be a float or complex type, but is {dtype}.")
     source = _inexact_dtype(a.dtype if dtype is None else dtype)
-    result = dtypes.real(source) if dtype is None else dtype
+    result = dtypes.real(source) if dtype is None else source
+    # With an integer dtype, jax.numpy truncates every step and still returns floats.
+    whole = jnp.trunc if dtype is not None and dtype != source else lambda x: x
 
     def row(x: Row, mean: Row | None, mask: Row | None) -> Array:
-        wide = dtypes.widen_float(source)
-        x = (x if dtypes.is_inexact(result) else x.astype(result)).astype(wide)
-        squares = _squared_deviations(x, None if mean is None else mean.astype(wide), mask)
-        freedom = count(x.real, mask) - jnp.asarray(correction, squares.dtype)
-        spread = squares / jnp.where(freedom > 0, freedom, 1)
+        x = whole(x.astype(dtypes.widen_float(source)))
+        if mean is None and whole is jnp.trunc:
+            mean = keep(mask, x).sum() / count(x, mask)
+        squares = _squared_deviations(x, None if mean is None else whole(mean.astype(x.dtype)), mask)
+        freedom = count(x.real, mask) - whole(jnp.asarray(correction, squares.dtype))
+        spread = whole(squares / jnp.where(freedom > 0, freedom, 1))
         if name == "std":  # The inner select gives a constant row a zero gradient.
             spread = jnp.where(spread == 0, 0, jnp.sqrt(jnp.where(spread == 0, 1, spread)))
         return jnp.where(freedom > 0, spread, np.nan).astype(result)
@@ -133,8 +136,8 @@ def var(
     >>> pr.var(jnp.array([1e6, 1e6 + 2]))
     Array(1., dtype=float32)
     """
-    refuse_out("var", out)
     options = dict(dtype=user_dtype(dtype), correction=_correction("var", ddof, correction))
+    refuse_out("var", out)
     return _spread("var", a, mean, where, axis=axis, keepdims=bool(keepdims), **options)
 
 
@@ -155,6 +158,6 @@ def std(
     >>> jax.grad(pr.std)(jnp.full(3, 0.1)).tolist()
     [0.0, 0.0, 0.0]
     """
-    refuse_out("std", out)
     options = dict(dtype=user_dtype(dtype), correction=_correction("std", ddof, correction))
+    refuse_out("std", out)
     return _spread("std", a, mean, where, axis=axis, keepdims=bool(keepdims), **options)

@@ -49,8 +49,9 @@ def _with_staging(kernel: Kernel, gpu: Gpu) -> Kernel:
     problem = kernel.problem
     if not (problem.looped or problem.graph.reread):
         return kernel
-    held = kernel.vectors * max(kernel.vector, 2) * sum(map(_registers_per_value, kernel.streamed))
-    if not problem.looped and held <= T.row_registers:
+    values = kernel.vectors * max(kernel.vector, 2)
+    held = values * sum(map(_registers_per_value, kernel.streamed))
+    if not problem.looped and values <= T.register_values and held <= T.row_registers:
         return dataclasses.replace(kernel, staging=Staging.REGISTERS)
     for prefetch in range(min(T.prefetch, kernel.steps - 1), -1, -1):
         shared = dataclasses.replace(kernel, staging=Staging.SHARED, prefetch=prefetch)

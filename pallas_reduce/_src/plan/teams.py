@@ -72,7 +72,8 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> Kernel | int:
     share = T.values_in_dot // vector if is_dot else tile
     vectors = cdiv(length, vector)
     team = next_power_of_two(cdiv(vectors, max(int(share * T.stretch), 1)))
-    team = max(team, min(T.lanes, next_power_of_two(vectors + 1) // 2))
+    lanes = T.lanes if any(y.is_row for y in graph.outputs) else T.lanes_when_reading
+    team = max(team, min(lanes, next_power_of_two(vectors + 1) // 2))
     if problem.length % vector:
         team = max(team, WARP)
 

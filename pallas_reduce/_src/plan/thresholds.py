@@ -27,8 +27,10 @@ class Thresholds:
     values_in_dot: int = 128
     # A team takes this much more per thread before it doubles, so 2**k + 1 wastes few threads.
     stretch: float = 1.5
-    # Lanes along a short row, which cover a cache line.
+    # Lanes along a short row, which cover a cache line. With no row to write, half a line will
+    # do, and there are too few bytes to pay for the longer shuffle.
     lanes: int = 8
+    lanes_when_reading: int = 4
     tile_vectors: int = 16
     column_tile_vectors: int = 8
     # Each column that a thread holds has a state of its own.
@@ -38,6 +40,8 @@ class Thresholds:
     block: int = 256
     # The compiler gives each thread of so large a block at most 128 registers.
     largest_block: int = 512
+    # With 64 values of one operand in registers, kernels take up to 166 and lose their occupancy.
+    register_values: int = 48
     row_registers: int = 64
     sum_registers: int = 64
 

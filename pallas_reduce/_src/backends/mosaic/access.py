@@ -120,7 +120,7 @@ class Array:
                 instructions.load(self.locate(rows, distance, s), self.size, rows.exist & s.inside)
                 for s in tile.spots
             ]
-        inside, packets = iter(self.thread.in_row(tile)), []
+        inside, packets = iter(self.thread.in_row(tile.spots)), []
         for spot in tile.spots:
             places = [self.locate(rows, distance, spot, i) for i in range(self.width)]
             parts = [

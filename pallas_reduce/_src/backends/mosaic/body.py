@@ -47,6 +47,10 @@ class _Body:
         }
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(inputs) :])]
         self.accumulated = self.problem.summed_rows if self.problem.looped else ()
+        self.values = [
+            nodes.product(*y.args) if i in self.accumulated and y.op == "mul" else y
+            for i, y in enumerate(self.graph.values)
+        ]
 
     def _result(self, i: int, address: Address) -> Array:
         kernel, thread, buffer = self.kernel, self.thread, result_buffers(self.kernel)[i]
@@ -85,9 +89,7 @@ class _Body:
         }
 
         def step(number: Value, carried: list[Value]) -> list[Value]:
-            sums = dict(zip(zeros, carried, strict=True))
-            self._step(number, span, stager, sums)
-            return list(sums.values())
+            return self._step(number, span, stager, dict(zip(zeros, carried, strict=True)))
 
         stager.begin()
         totals = values.loop(self.kernel.steps, step, list(zeros.values()))
@@ -99,7 +101,7 @@ class _Body:
                 writes &= values.apply("eq", self.thread.outer | self.thread.inner, 0)
             self._store_sums(span, dict(zip(zeros, totals, strict=True)), writes)
 
-    def _step(self, number: Value, span: Span, stager: staging.Stager, sums: Sums) -> None:
+    def _step(self, number: Value, span: Span, stager: staging.Stager, sums: Sums) -> list[Value]:
         thread, rows = self.thread, self.thread.rows(number)
         scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
         for x, array in self.operands.items():
@@ -114,8 +116,15 @@ class _Body:
             fields = [field for fold in stage for field in monoids.fields(fold)]
             for env, state in zip(scalars, states, strict=True):
                 env.update((field, [x]) for field, x in zip(fields, state, strict=True))
-        self._write_rows(step, sums)
-        self._write_scalars(step)
+
+        def write() -> list[Value]:
+            real = dataclasses.replace(step, rows=Rows(rows.coordinates, values.TRUE))
+            self._write_rows(real, sums)
+            self._write_scalars(real)
+            return list(sums.values())
+
+        # No barrier follows, and a team that shuffles here fills its warps, so teams may part.
+        return values.update_if(rows.exist, write, list(sums.values()))
 
     def _hoist_scalars(self, step: _Step, roots: Sequence[Node]) -> None:
         for env in step.scalars:
@@ -125,10 +134,10 @@ class _Body:
         """For each row of the bundle, its scalars and the tile's elements that `roots` read."""
         needed, envs = nodes.walk(roots, step.scalars[0]), [dict(env) for env in step.scalars]
         operands = [x for x in self.operands if x.is_row and machine.widened(x) in needed]
-        for x, packets in [(x, step.read(x, tile)) for x in operands]:
+        for x, packets in [(x, step.read(x, step.rows, tile)) for x in operands]:
             for env, elements in zip(envs, self.operands[x].unpack(packets), strict=True):
                 env[machine.widened(x)] = elements
-        common = {_IN_ROW: self.thread.in_row(tile)} if _IN_ROW in needed else {}
+        common = {_IN_ROW: self.thread.in_row(tile.spots)} if _IN_ROW in needed else {}
         for x in needed:
             if x.op == "iota":
                 common[x] = [values.convert(i, x.dtype) for i in self.thread.positions(tile)]
@@ -158,7 +167,7 @@ class _Body:
 
     def _write_rows(self, step: _Step, sums: Sums) -> None:
         which = [i for i, output in enumerate(self.graph.outputs) if output.is_row]
-        roots = [self.graph.outputs[i].value for i in which]
+        roots = [self.values[i] for i in which]
         self._hoist_scalars(step, roots)
 
         def visit(tile: Tile, carried: list[Value]) -> list[Value]:
@@ -175,7 +184,7 @@ class _Body:
                     continue
                 for cell, terms in found[i].items():
                     key = i, int(tile.slot.constant), cell
-                    sums[key] = values.select(step.rows.exist, sum(terms, sums[key]), sums[key])
+                    sums[key] = sum(terms, sums[key])
             return carried
 
         if which:
@@ -183,16 +192,16 @@ class _Body:
 
     def _write_scalars(self, step: _Step) -> None:
         """Work that only scalar results need stays on the one thread that stores them."""
-        thread, writes = self.thread, self.thread.leads_team & step.rows.exist
+        thread, writes = self.thread, self.thread.leads_team
         which = [i for i, output in enumerate(self.graph.outputs) if not output.is_row]
         if not which:
             return
         if self.kernel.finish is Finish.STORE:
             writes &= values.apply("eq", thread.piece, 0)
-        rows = Rows(step.rows.coordinates, values.TRUE)
+        rows = step.rows
         with values.when(writes):
             for i in which:
-                array, result = self.results[i], self.graph.outputs[i].value
+                array, result = self.results[i], self.values[i]
                 cells = {
                     array.cell(row, 0, 0): evaluate.evaluate([result], env)[0][0]
                     for row, env in enumerate(step.scalars)

@@ -180,12 +180,12 @@ class Thread:
             spot.base * run + (spot.offset * run + i) for spot in tile.spots for i in range(run)
         ]
 
-    def in_row(self, tile: Tile) -> list[Value]:
-        """Which of the tile's elements exist."""
+    def in_row(self, spots: list[Spot]) -> list[Value]:
+        """Which of the spots' elements exist."""
         run, length = self.kernel.run, self.kernel.problem.length
         return [
             spot.number < length // run if spot.is_partial and i >= length % run else spot.inside
-            for spot in tile.spots
+            for spot in spots
             for i in range(run)
         ]
 

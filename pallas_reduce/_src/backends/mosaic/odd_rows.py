@@ -7,11 +7,12 @@ warp's stretch, and of the row, move element by element.
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from pallas_reduce._src.backends.mosaic import instructions, words
 from pallas_reduce._src.backends.mosaic.geometry import Spot, Tile
-from pallas_reduce._src.backends.mosaic.values import TRUE, Value, apply, select
+from pallas_reduce._src.backends.mosaic.values import TRUE, Value, apply, select, update_if, when
 from pallas_reduce._src.backends.mosaic.words import Words
 from pallas_reduce._src.plan.schedules import WARP
 
@@ -35,6 +36,11 @@ def _elements(array: Array, start: Value, spot: Spot) -> list[instructions.Addre
     return [first + i * array.bits // 8 for i in range(array.width)]
 
 
+def _load_elements(array: Array, start: Value, spot: Spot) -> Words:
+    places = zip(_elements(array, start, spot), array.thread.in_row([spot]), strict=True)
+    return words.join([instructions.load(p, array.bits // 8, on) for p, on in places], array.bits)
+
+
 def load(array: Array, start: Value, exists: Value, tile: Tile) -> list[Words]:
     thread, width = array.thread, array.width
     length, skew = thread.kernel.problem.length, start % width
@@ -53,17 +59,9 @@ def load(array: Array, start: Value, exists: Value, tile: Tile) -> list[Words]:
 
     for u, spot in enumerate(tile.spots):
         if spot.is_partial or (spot.near_end and not skew.equals(0)):
-            loose = spot.number >= first_loose
-            parts = [
-                instructions.load(place, array.bits // 8, exists & loose & inside)
-                for place, inside in zip(
-                    _elements(array, start, spot),
-                    thread.in_row(Tile([spot], tile.slot)),
-                    strict=True,
-                )
-            ]
-            pairs = zip(words.join(parts, array.bits), vectors[u], strict=True)
-            vectors[u] = [select(loose, new, old) for new, old in pairs]
+            loose = exists & (spot.number >= first_loose) & spot.inside
+            reload = functools.partial(_load_elements, array, start, spot)
+            vectors[u] = update_if(loose, reload, vectors[u])
     return vectors
 
 
@@ -88,9 +86,9 @@ def store(array: Array, start: Value, exists: Value, tile: Tile, vectors: list[W
         if spot.is_partial or (is_skewed and (spot.near_end or u in (0, last))):
             low = select(previous, head, thread.index(0))
             high = select(own, head, thread.index(width))
-            count = select(exists, high - low, thread.index(0))
-            inside = thread.in_row(Tile([spot], tile.slot))
-            for i, place in enumerate(_elements(array, start, spot)):
-                loose = (thread.index(i) - low < count) & inside[i]
-                part = words.part(vectors[u], i, array.bits)
-                instructions.store(place, array.bits // 8, part, loose)
+            with when(exists & (low < high) & spot.inside):
+                places = zip(_elements(array, start, spot), thread.in_row([spot]), strict=True)
+                for i, (place, inside) in enumerate(places):
+                    loose = (thread.index(i) - low < high - low) & inside
+                    part = words.part(vectors[u], i, array.bits)
+                    instructions.store(place, array.bits // 8, part, loose)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
 from pallas_reduce._src.backends.mosaic import instructions, values
@@ -13,7 +14,7 @@ from pallas_reduce._src.dtypes import UINT32
 from pallas_reduce._src.plan.schedules import Staging
 from pallas_reduce._src.program.nodes import Node
 
-Reader = Callable[[Node, Tile], Packets]
+Reader = Callable[[Node, Rows, Tile], Packets]
 Visit = Callable[[Tile, list[Value]], list[Value]]
 
 
@@ -80,6 +81,10 @@ class Stager:
             self._each_tile(copy)
             instructions.commit_copies()
 
+    def _prefetch(self, operands: list[Node], rows: Rows) -> None:
+        for x in operands:
+            self._each_tile(functools.partial(self.arrays[x].prefetch, rows))
+
     def begin(self) -> None:
         for ahead in range(self.kernel.prefetch):
             self._start_copies(self.thread.rows(0, ahead), constant(ahead, UINT32))
@@ -106,17 +111,17 @@ class Stager:
                     for i, (target, size) in enumerate(self._slots(x, ring, tile, u)):
                         instructions.store(target, size, packet[4 * i : 4 * i + 4])
 
+        if kernel.staging is Staging.SHARED and self.span.plain > 1 and kernel.steps == 1:
+            self._prefetch(loaded, rows)  # The loop below has only one tile in flight.
         if loaded:
             self._each_tile(load)
         if kernel.steps > 1:
-            following = thread.rows(step, 1)
-            for x in kernel.streamed:
-                for tile in thread.tiles(self.span) if x not in self.copied else ():
-                    self.arrays[x].prefetch(following, tile)
+            others = [x for x in kernel.streamed if x not in self.copied]
+            self._prefetch(others, thread.rows(step, 1))
         if self.copied:
             instructions.wait_for_copies(kernel.prefetch)
 
-        def read(x: Node, tile: Tile) -> Packets:
+        def read(x: Node, rows: Rows, tile: Tile) -> Packets:
             if x not in self.staged:
                 return self.arrays[x].load(rows, tile)
             if kernel.staging is Staging.REGISTERS:

@@ -293,6 +293,18 @@ def when(condition: Value) -> Iterator[None]:
         scf.yield_([])
 
 
+def update_if(condition: Value, update: Callable[[], list[Value]], old: list[Value]) -> list[Value]:
+    """`update()` where the condition holds, and `old` elsewhere."""
+    if condition.equals(True):
+        return update()
+    op = scf.IfOp(condition.mlir, [mlir_type(x.dtype) for x in old], has_else=True)
+    with ir.InsertionPoint(op.then_block):
+        scf.yield_([x.mlir for x in update()])
+    with ir.InsertionPoint(op.else_block):
+        scf.yield_([x.mlir for x in old])
+    return [Value(x.dtype, register) for x, register in zip(old, op.results, strict=True)]
+
+
 def loop(
     count: int, body: Callable[[Value, list[Value]], list[Value]], carried: Sequence[Value] = ()
 ) -> list[Value]:

@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks` times, and `python -m benchmarks static` counts."""

@@ -1,0 +1,19 @@
+"""JAX's settings for every test. They are fixed before it starts a device."""
+
+import os
+
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.pop("PALLAS_REDUCE_BACKEND", None)
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _names_in_docstrings(doctest_namespace):
+    import pallas_reduce
+
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, pr=pallas_reduce)

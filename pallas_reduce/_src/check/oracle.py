@@ -1,0 +1,183 @@
+"""Each operation and its gradients in NumPy float64, with the bounds that results must keep.
+
+A formula takes the axes, the mask, the cotangent and the operands, all of one rank. It returns the
+result and then the gradient of each float operand.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_reduce._src import dtypes
+
+Axes = tuple[int, ...]
+Values = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """`terms` is the size of the largest term, where terms cancel. `slack` scales the bound."""
+
+    value: Values
+    terms: Values = None
+    slack: Values = 1.0
+
+    def excess(self, got: Any) -> float:
+        """The worst error as a multiple of its bound. NaN and infinities must match exactly."""
+        dtype, got = got.dtype, np.asarray(got).astype(np.float64).reshape(np.shape(self.value))
+        if not dtypes.is_float(dtype):
+            return 0.0 if np.array_equal(got, self.value) else np.inf
+        info: Any = jnp.finfo(dtype)
+        unit = {4: 1e-5, 8: 1e-13}.get(dtype.itemsize, float(info.eps))
+        size = np.abs(self.value)
+        size = size if self.terms is None else 2 * np.fmax(size, self.terms)
+        # float16 keeps its subnormals, which are float32's normal numbers. The others may flush.
+        floor = float(info.smallest_subnormal if dtype == dtypes.FLOAT16 else 2 * info.tiny)
+        with np.errstate(all="ignore"):
+            ratio = np.abs(got - self.value) / (unit * size * self.slack + floor)
+            rounded = np.asarray(self.value).astype(dtype).astype(np.float64)
+        same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
+        return float(np.where(same, 0, np.nan_to_num(ratio, nan=np.inf)).max(initial=0))
+
+
+def _sum(x: Values, axes: Axes, keep: Values = True) -> Values:
+    return np.where(keep, x, 0).sum(axes, keepdims=True)
+
+
+def _mean(x: Values, axes: Axes, keep: Values) -> Values:
+    return _sum(x, axes, keep) / _sum(np.ones_like(x), axes, keep)
+
+
+def _largest(axes: Axes, *terms: Values) -> Values:
+    return functools.reduce(np.fmax, map(np.abs, terms)).max(axes, keepdims=True)
+
+
+def _weight_gradient(terms: Values, weight: Values, slack: Values = 1.0) -> Expected:
+    dims = tuple(d for d, size in enumerate(weight.shape) if size == 1)
+    total = terms.sum(dims, keepdims=True)
+    return Expected(total, max(np.abs(terms).max(), np.abs(total).max()), np.max(slack))
+
+
+def _log_probabilities(axes: Axes, keep: Values, x: Values) -> tuple[Values, Values]:
+    peak = np.where(keep, x, -np.inf).max(axes, keepdims=True)
+    log = peak + np.log(_sum(np.exp(x - peak), axes, keep))
+    return np.where(keep, x - log, -np.inf), log
+
+
+def softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    p = np.exp(_log_probabilities(axes, keep, x)[0])
+    inner = _sum(p * g, axes)
+    return [Expected(p), Expected(p * (g - inner), _largest(axes, p * g, p * inner))]
+
+
+def log_softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    y, log = _log_probabilities(axes, keep, x)
+    g, back = g * keep, np.exp(y) * _sum(g, axes, keep)
+    return [Expected(y, _largest(axes, x, log)), Expected(g - back, _largest(axes, g, back))]
+
+
+def logsumexp(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    y, log = _log_probabilities(axes, keep, x)
+    return [Expected(log, _largest(axes, x)), Expected(g * np.exp(y), _largest(axes, g * np.exp(y)))]
+
+
+def cross_entropy(axes: Axes, keep: Values, g: Values, x: Values, label: Values) -> list[Expected]:
+    y, log = _log_probabilities(axes, True, x)
+    target = np.indices(x.shape, sparse=True)[axes[0]] == label
+    loss = Expected(-_sum(y, axes, target), _largest(axes, x, log))
+    return [loss, Expected(g * (np.exp(y) - target), np.abs(g))]
+
+
+def center(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    back = keep * _sum(g, axes) / _sum(np.ones_like(x), axes, keep)
+    y = Expected(x - _mean(x, axes, keep), _largest(axes, x))
+    return [y, Expected(g - back, _largest(axes, g, back))]
+
+
+def mean_normalize(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    mean = _mean(x, axes, keep)
+    back = keep * _sum(g * x, axes) / _sum(x, axes, keep)
+    return [Expected(x / mean), Expected((g - back) / mean, _largest(axes, g, back) / abs(mean))]
+
+
+def _norm(
+    axes: Axes, keep: Values, g: Values, x: Values, *weights: Values, centered: bool, epsilon: float
+) -> list[Expected]:
+    scale, offset = (*weights, *(1.0, 0.0)[len(weights) :])
+    mean = _mean(x, axes, keep) * centered
+    factor = (_mean((x - mean) ** 2, axes, keep) + epsilon) ** -0.5
+    unit, h, slack = (x - mean) * factor, g * scale, 1 + np.abs(mean) * factor
+    back = keep * (unit * _sum(h * unit, axes) + centered * _sum(h, axes))
+    back /= _sum(np.ones_like(x), axes, keep)
+    terms = _largest(axes, unit * scale, offset) if centered else None
+    results = [
+        Expected(unit * scale + offset, terms, slack),
+        Expected((h - back) * factor, _largest(axes, h, back) * factor, slack),
+    ]
+    pairs = zip((g * unit, g), weights, strict=False)
+    return results + [_weight_gradient(terms, weight, slack) for terms, weight in pairs]
+
+
+layer_norm = functools.partial(_norm, centered=True, epsilon=1e-6)
+rms_norm = functools.partial(_norm, centered=False, epsilon=1e-6)
+standardize = functools.partial(_norm, centered=True, epsilon=1e-5)
+
+
+def with_residual(norm: Callable[..., list[Expected]], dtype: np.dtype) -> Callable[..., Any]:
+    """For the first result of `add_layer_norm` or `add_rms_norm`."""
+
+    def added(axes: Axes, keep: Values, g: Values, x: Values, residual: Values, *weights: Values) -> Any:
+        total = (x + residual).astype(dtype).astype(np.float64)
+        y, dx, *rest = norm(axes, keep, g, total, *weights)
+        return [y, dx, dx, *rest]
+
+    return added
+
+
+def total(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    return [Expected(_sum(x, axes, keep)), Expected(g * keep * np.ones_like(x))]
+
+
+def mean(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    ones = np.ones_like(x)
+    return [Expected(_mean(x, axes, keep)), Expected(g * keep * ones / _sum(ones, axes, keep))]
+
+
+def prod(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+    y, length = np.where(keep, x, 1).prod(axes, keepdims=True), _sum(np.ones_like(x), axes)
+    return [Expected(y, slack=length), Expected(g * keep * y / x, slack=length)]
+
+
+def _spread(axes: Axes, keep: Values, g: Values, x: Values, *, root: bool) -> list[Expected]:
+    deviation = keep * (x - _mean(x, axes, keep))
+    y = _mean(deviation**2, axes, keep)
+    dx = 2 * g * deviation / _sum(np.ones_like(x), axes, keep)
+    if root:
+        y, dx = np.sqrt(y), np.where(y == 0, 0, dx / (2 * np.sqrt(y)))
+    return [Expected(y), Expected(dx, _largest(axes, dx))]
+
+
+var = functools.partial(_spread, root=False)
+std = functools.partial(_spread, root=True)
+
+
+def extreme(axes: Axes, keep: Values, g: Values, x: Values, *, sign: int) -> list[Expected]:
+    y = sign * np.where(keep, sign * x, -np.inf).max(axes, keepdims=True)
+    tied = keep & (x == y)
+    return [Expected(y), Expected(g * tied / _sum(tied, axes))]
+
+
+def plain(reducer: Callable[..., Values]) -> Callable[..., list[Expected]]:
+    """For a NumPy reducer over one axis, with no gradient."""
+    return lambda axes, keep, g, x: [Expected(reducer(x, axes[0], keepdims=True))]
+
+
+def gemv(axes: Axes, keep: Values, g: Values, w: Values, x: Values) -> list[Expected]:
+    y = Expected(_sum(w * x, axes), _largest(axes, w * x))
+    return [y, Expected(g * x), _weight_gradient(g * w, x)]

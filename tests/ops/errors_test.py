@@ -1,0 +1,82 @@
+"""Bad input is refused while tracing, with the call, the argument and the cause."""
+
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import pallas_reduce as pr
+
+X, LABELS, W = np.ones((2, 6), "f4"), np.zeros(2, "i4"), np.ones((4, 6), "i1")
+CASES = [
+    (ValueError, "softmax: axis 2 is out of bounds", lambda: pr.softmax(X, 2)),
+    (ValueError, "sum: axis .* twice", lambda: pr.sum(X, (1, -1))),
+    (TypeError, "center: axis must be", lambda: pr.center(X, 1.0)),
+    (TypeError, "softmax: x must be an array", lambda: pr.softmax([1.0, 2.0])),
+    (TypeError, "rms_norm: x must be an array", lambda: pr.rms_norm(None)),
+    (ValueError, r"layer_norm: scale has shape \(5,\)", lambda: pr.layer_norm(X, X[0, :5])),
+    (ValueError, r"layer_norm: offset has shape \(6,\)", lambda: pr.layer_norm(X, None, X[0], axis=0)),
+    (ValueError, "rms_norm: epsilon must be a scalar", lambda: pr.rms_norm(X, epsilon=X)),
+    (ValueError, "add_rms_norm: residual has shape", lambda: pr.add_rms_norm(X, X[0])),
+    (ValueError, "softmax: where must be a boolean", lambda: pr.softmax(X, where=X)),
+    (ValueError, "mean: where has shape", lambda: pr.mean(X, where=X.T > 0)),
+    (ValueError, "max: .* empty. Pass initial", lambda: pr.max(X[:, :0], -1)),
+    (ValueError, "min: where .* needs initial", lambda: pr.min(X, where=X > 0)),
+    (ValueError, "argmax: .* empty", lambda: pr.argmax(X[:, :0], -1)),
+    (ValueError, "sum: initial has shape", lambda: pr.sum(X, -1, initial=X[0])),
+    (ValueError, "standardize: algorithm", lambda: pr.standardize(X, algorithm="quick")),
+    (TypeError, "cross_entropy: labels must be integer", lambda: pr.cross_entropy(X, X[:, 0])),
+    (ValueError, "cross_entropy: labels has shape", lambda: pr.cross_entropy(X, LABELS[:, None])),
+    (ValueError, "label_smoothing must be between", lambda: pr.cross_entropy(X, LABELS, label_smoothing=2)),
+    (ValueError, "softcap must be positive", lambda: pr.cross_entropy(X, LABELS, softcap=0.0)),
+    (ValueError, "linear_cross_entropy: x has shape", lambda: pr.linear_cross_entropy(X, X, LABELS)),
+    (ValueError, "gemv: scales has 4 groups .* K = 6", lambda: pr.gemv(W, X, scales=np.ones((4, 4)))),
+    (TypeError, "gemv: w has dtype int8, so it needs scales", lambda: pr.gemv(W, X)),
+    (ValueError, "gemv: w has shape", lambda: pr.gemv(X, X.T)),
+    (ValueError, "gemv: bias has shape", lambda: pr.gemv(X, X[0], bias=X[0])),
+    (ValueError, "do not broadcast together", lambda: pr.fuse(jnp.add)(X, X[:, 0])),
+    (ValueError, "closes over an array of shape", lambda: pr.fuse(lambda x: (x, X))(X)),
+    (ValueError, "softmax: axis_name 'i' must name", lambda: pr.softmax(X, axis_name="i")),
+    (ValueError, "use_backend: unknown back end 'cuda'", lambda: pr.use_backend("cuda")),
+    (ValueError, "explain: unknown target 'h1000'", lambda: pr.explain(pr.softmax, X, target="h1000")),
+]
+
+
+class ErrorTest(parameterized.TestCase):
+    @parameterized.parameters(range(len(CASES)))
+    def test_refused_while_tracing(self, i):
+        error, message, call = CASES[i]
+        with self.assertRaisesRegex(error, message):
+            jax.eval_shape(call)
+
+    @parameterized.parameters("cumsum", "slice", "rev", "sort", "custom_vjp_call", "broadcast_in_dim")
+    def test_unsupported_operation_names_the_users_line(self, name):
+        with_vjp = jax.custom_vjp(lambda x: x)
+        with_vjp.defvjp(lambda x: (x, None), lambda _, g: (g,))
+        fn = {
+            "cumsum": lambda x: jnp.cumsum(x),
+            "slice": lambda x: x[:3],
+            "rev": lambda x: jnp.flip(x),
+            "sort": lambda x: jnp.sort(x),
+            "custom_vjp_call": lambda x: with_vjp(x),
+            "broadcast_in_dim": lambda x: jnp.broadcast_to(x, (2, 6)),
+        }[name]
+        line = rf"errors_test.py:{fn.__code__.co_firstlineno}\b"
+        with self.assertRaisesRegex(NotImplementedError, rf"fuse: '{name}' \(.*{line}"):
+            pr.fuse(fn)(X)
+
+    def test_a_named_back_end_never_falls_back(self):
+        with pr.use_backend("mosaic"), self.assertRaisesRegex(ValueError, "softmax: .*NVIDIA GPU"):
+            pr.softmax(X)
+
+    def test_the_environment_names_a_back_end(self):
+        with mock.patch.dict(os.environ, PALLAS_REDUCE_BACKEND="xla"):
+            self.assertEqual(pr.explain(pr.softmax, X, target="h100")[0].reason, "chosen by name")
+        with (
+            mock.patch.dict(os.environ, PALLAS_REDUCE_BACKEND="fast"),
+            self.assertRaisesRegex(ValueError, "PALLAS_REDUCE_BACKEND: unknown back end 'fast'"),
+        ):
+            pr.softmax(X)
