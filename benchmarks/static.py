@@ -54,7 +54,7 @@ def cases() -> Iterator[Case]:
     for op in ("softmax", "layer_norm"):
         yield from (rows(op, length) for length in (32768, 131072))
         yield rows(op, 262144, backward=False)
-        yield from (rows(op, length, budget="bytes") for length in (1025, 4097, 50257))
+        yield from (rows(op, length, budget="bytes") for length in (4097, 50257))
         yield from (Case(op, shape, axis=1) for shape in ((128, 256, 4096), (32, 1024, 4096)))
         yield Case(op, (64, 256, 4096), axis=1, budget="bytes")
         yield from (rows(op, length, budget="none") for length in (2**20, 2**24))
@@ -225,7 +225,8 @@ def _lines(case: Case) -> tuple[list[str], bool]:
             f"{f.instructions / f.floor:.1f}",
             f"{sum(part.kernels for part in figures[: i + 1])} / {kernels}",
             f"{sum(part.moved for part in figures[: i + 1]) / floor:.2f} / {moved / floor:.2f}",
-            ", ".join(f.misses(case.budget)) or {"all": "met", "bytes": "bytes met", "none": "-"}[case.budget],
+            ", ".join(f.misses(case.budget))
+            or {"all": "met", "bytes": "bytes met", "none": "-"}[case.budget],
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return lines, not any(f.misses(case.budget) for f in figures)

@@ -37,11 +37,31 @@ class FuseTest(parameterized.TestCase):
             assert_close(a, b, atol=2e-5 * np.abs(b).max())
 
     @parameterized.parameters(BACKENDS)
+    def test_each_elementary_function_and_its_derivative(self, backend):
+        names = """arccos arcsin arcsinh arctan arctanh cbrt ceil cosh exp2 log log2 log10 sinh sqrt tan"""
+        unary = [*(getattr(jnp, name) for name in names.split()), lax.erfc, lax.logistic, lax.rsqrt]
+        unary += [
+            lambda x: jnp.arccosh(2 + x),
+            lambda x: jnp.arctan2(x, 2.0),
+            lambda x: lax.round(5 * x),
+        ]
+
+        def values(x):
+            return [y for f in unary for y in jax.jvp(f, (x,), (x,))]
+
+        x = np.linspace(0.02, 0.93, 16, dtype="f4")
+        with on(backend):
+            assert_close(pr.fuse(values)(x), in_float64(values, x), atol=0)
+
+    @parameterized.parameters(BACKENDS)
     def test_every_kind_of_operand_and_result(self, backend):
         table = normal(3, 40)
 
         def fn(x, w, t, c):
-            return {"row": x * w + t * c + table, "scalars": (x.sum() * t, x.argmin(), (x > 1).any())}
+            return {
+                "row": x * w + t * c + table,
+                "scalars": (x.sum() * t, x.argmin(), (x > 1).any()),
+            }
 
         with on(backend):
             got = pr.fuse(fn)(X, W, X[:, :1], c=2.0)
@@ -53,7 +73,16 @@ class FuseTest(parameterized.TestCase):
         def fn(a, b):
             narrow = a.astype("int8") * b.astype("int8")
             floats = (a * 1e9).astype("int32"), (a * 2.5).astype("uint8")
-            return a // b, lax.rem(a, b), a << b, a >> b, ~a ^ abs(b), narrow, narrow.sum(dtype="int8"), *floats
+            return (
+                a // b,
+                lax.rem(a, b),
+                a << b,
+                a >> b,
+                ~a ^ abs(b),
+                narrow,
+                narrow.sum(dtype="int8"),
+                *floats,
+            )
 
         a, b = np.int32([[7, -7, 100, -(2**31), 5, 0]]), np.int32([[2, 2, 0, -1, 40, -3]])
         with on(backend):

@@ -16,7 +16,7 @@ from tests.ptx import harness, offline
 
 ROOT = pathlib.Path(__file__).parent.parent
 # "ptx" is the Mosaic back end, compiled for an H100 and emulated.
-BACKENDS = ("xla", "ptx")
+BACKENDS = ["xla", "llvm", "ptx"]
 KERNEL_BACKENDS = BACKENDS[1:]
 
 
@@ -107,7 +107,11 @@ def in_float64(fn, *args):
 def python(*args, cwd=ROOT, **environment):
     """Runs a new process to its end, and returns what it printed."""
     done = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -28,7 +28,9 @@ def draw_layout(rng):
     shape, room = [1] * rank, 2 ** rng.uniform(6, 19)
     for d in rng.sample(range(rank), rank):
         size = max(int(room ** rng.uniform(0.5 * (d in axes), 1)), 1 + (d in axes))
-        shape[d] = rng.choice([size, -(-size // 8) * 8, 2 ** size.bit_length() + rng.choice((-1, 0, 1))])
+        shape[d] = rng.choice(
+            [size, -(-size // 8) * 8, 2 ** size.bit_length() + rng.choice((-1, 0, 1))]
+        )
         room = max(room / shape[d], 1)
     return tuple(shape), axes
 
@@ -36,9 +38,20 @@ def draw_layout(rng):
 def draw_case(seed):
     rng = random.Random(seed)
     shape, axes = draw_layout(rng)
-    op = rng.choice([name for name in OPS if OPS[name].is_general] + ["layer_norm"] * 6 + ["cross_entropy", "argmax"])
+    op = rng.choice(
+        [name for name in OPS if OPS[name].is_general]
+        + ["layer_norm"] * 6
+        + ["cross_entropy", "argmax"]
+    )
     is_general = OPS[op].is_general
-    return Case(op, shape, rng.choice(DTYPES), axes if is_general else axes[-1:], is_general and rng.random() < 0.3, seed)
+    return Case(
+        op,
+        shape,
+        rng.choice(DTYPES),
+        axes if is_general else axes[-1:],
+        is_general and rng.random() < 0.3,
+        seed,
+    )
 
 
 def draw_program(rng):
@@ -75,7 +88,9 @@ def thresholds(op, axis):
 
     def kind(length):
         x = jax.ShapeDtypeStruct(case(length).shape, jnp.bfloat16)
-        weights = [jax.ShapeDtypeStruct((length, 1) if axis == 0 else (1, length), x.dtype)] * (len(OPS[op].kinds) - 1)
+        weights = [jax.ShapeDtypeStruct((length, 1) if axis == 0 else (1, length), x.dtype)] * (
+            len(OPS[op].kinds) - 1
+        )
         g = x if op != "sum" else jax.ShapeDtypeStruct((1, 64) if axis == 0 else (2, 1), x.dtype)
         records = pr.explain(case(length).compute, None, g, x, *weights, target="h100")
         firsts = ((r.schedule, r.plan.kernels[0]) for r in records)
@@ -111,11 +126,15 @@ class PropertyTest(parameterized.TestCase):
         fused = pr.fuse(functools.partial(program, jnp, None), axis=axes, keepdims=True)
         with on(backend):
             got = jax.device_get(jax.jit(functools.partial(with_gradients, fused))(x, y))
-        gradients = in_float64(functools.partial(with_gradients, functools.partial(program, jnp, axes)), x, y)[2:]
+        gradients = in_float64(
+            functools.partial(with_gradients, functools.partial(program, jnp, axes)), x, y
+        )[2:]
         wanted = *program(np, axes, f64(x), f64(y)), *gradients
         for result, want in zip(got, wanted, strict=True):
             # A gradient sums up to `x.size` terms of size 1 and of either sign.
-            self.assertLessEqual(Expected(want, max(np.abs(want).max(), 1, x.size**0.5 / 64)).excess(result), 1)
+            self.assertLessEqual(
+                Expected(want, max(np.abs(want).max(), 1, x.size**0.5 / 64)).excess(result), 1
+            )
 
     @parameterized.product(op=["softmax", "layer_norm", "sum"], axis=[-1, 0])
     def test_both_sides_of_the_thresholds(self, op, axis):

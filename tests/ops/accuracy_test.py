@@ -35,7 +35,9 @@ class BoundTest(parameterized.TestCase):
     def test_an_error_of_two_units_is_over_the_bound(self, dtype, unit):
         want = Expected(np.array([1.0, 1e-3]))
         self.assertLessEqual(want.excess(want.value.astype(jnp.dtype(dtype))), 1)
-        self.assertGreater(want.excess((want.value * [1, 1 + 2 * unit]).astype(jnp.dtype(dtype))), 1)
+        self.assertGreater(
+            want.excess((want.value * [1, 1 + 2 * unit]).astype(jnp.dtype(dtype))), 1
+        )
 
     def test_special_values_must_match(self):
         for want, got in itertools.product([1.0, np.nan, np.inf, -np.inf], repeat=2):

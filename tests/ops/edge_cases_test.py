@@ -40,7 +40,10 @@ class Masks:
     def test_fully_masked_row(self):
         x, g = normal(0, 2, 5), normal(1, 2, 5)
         keep = np.array([[False] * 5, [True, False, True, True, False]])
-        for op, formula, fill in [(pr.softmax, oracle.softmax, 0), (pr.log_softmax, oracle.log_softmax, -INF)]:
+        for op, formula, fill in [
+            (pr.softmax, oracle.softmax, 0),
+            (pr.log_softmax, oracle.log_softmax, -INF),
+        ]:
             y, dx = exact(formula, g, x, keep=keep)
             y[0], dx[0] = fill, 0
             assert_close(vjp(lambda x, op=op: op(x, where=keep), g, x), (y, dx))
@@ -86,8 +89,16 @@ class Masks:
         x, g, scale = normal(2, 3, 6) + 3, normal(3, 3, 6), normal(4, 6)
         keep = np.array([[1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 1], [0] * 6], bool)
         spoiled = np.where(keep, x, f32([[NAN], [INF], [NAN]]))
-        for name, weights in [("layer_norm", [scale]), ("rms_norm", [scale]), ("standardize", []), ("center", []), ("mean_normalize", [])]:
-            y, dx, *dw = vjp(lambda *a, n=name: getattr(pr, n)(*a, where=keep), g, spoiled, *weights)
+        for name, weights in [
+            ("layer_norm", [scale]),
+            ("rms_norm", [scale]),
+            ("standardize", []),
+            ("center", []),
+            ("mean_normalize", []),
+        ]:
+            y, dx, *dw = vjp(
+                lambda *a, n=name: getattr(pr, n)(*a, where=keep), g, spoiled, *weights
+            )
             want = exact(getattr(oracle, name), (g * keep)[:2], x[:2], *weights, keep=keep[:2])
             assert_close((y[keep], dx[:2], *dw), (want[0][keep[:2]], *want[1:]))
             assert_array_equal(dx[2], 0)
@@ -155,15 +166,28 @@ class Tails:
             assert_array_equal(pr.gemv(w, x), f64(w) @ f64(x))
 
     def test_weight_gradients_cover_every_row(self):
-        x, g, scale, offset = normal(3, 7, 147, 6), normal(4, 7, 147, 6), normal(5, 6), np.zeros(6, f32)
+        x, g, scale, offset = (
+            normal(3, 7, 147, 6),
+            normal(4, 7, 147, 6),
+            normal(5, 6),
+            np.zeros(6, f32),
+        )
         want = exact(oracle.layer_norm, g, x, scale, offset)
         assert_close(vjp(pr.layer_norm, g, x, scale, offset), want, rtol=1e-4, atol=2e-4)
 
     def test_empty_arrays(self):
         no_rows, no_columns = np.zeros((0, 8), f32), np.zeros((2, 0), f32)
-        assert_close(vjp(pr.rms_norm, no_rows, no_rows, np.ones(8, f32)), (no_rows, no_rows, np.zeros(8)))
+        assert_close(
+            vjp(pr.rms_norm, no_rows, no_rows, np.ones(8, f32)), (no_rows, no_rows, np.zeros(8))
+        )
         assert_close((pr.softmax(no_rows), pr.softmax(no_columns)), (no_rows, no_columns))
-        for op, y in [(pr.sum, 0), (pr.prod, 1), (pr.mean, NAN), (pr.var, NAN), (pr.logsumexp, -INF)]:
+        for op, y in [
+            (pr.sum, 0),
+            (pr.prod, 1),
+            (pr.mean, NAN),
+            (pr.var, NAN),
+            (pr.logsumexp, -INF),
+        ]:
             assert_close(op(no_columns, -1), [y] * 2)
         assert_close(pr.max(no_columns, -1, initial=-7.0), [-7, -7])
         assert_close(pr.max(np.ones((2, 1), f32), -1, initial=-7.0), [1, 1])
@@ -194,7 +218,9 @@ class Ranges:
     def test_bfloat16_sums_do_not_stall(self):
         x = jnp.ones((2, 3072), jnp.bfloat16)
         self.assertEqual(pr.sum(x, -1).dtype, x.dtype)
-        assert_close((pr.sum(x, -1), pr.mean(x.T, 0), pr.gemv(x, x[0])), ([3072] * 2, [1, 1], [3072] * 2))
+        assert_close(
+            (pr.sum(x, -1), pr.mean(x.T, 0), pr.gemv(x, x[0])), ([3072] * 2, [1, 1], [3072] * 2)
+        )
         assert_close(pr.softmax(x), np.full(x.shape, 1 / 3072), rtol=BF16_ULP, atol=0)
 
     def test_float32_scale_with_bfloat16_input(self):
@@ -212,8 +238,14 @@ class Ranges:
         assert_array_equal(f64(vjp(pr.layer_norm, g, normal(0, 512, 8), one, one)[3]), 0.5)
 
     def test_narrow_integer_sums_widen(self):
-        for fill, dtype, wide in [(1, bool, "int32"), (-100, "int8", "int32"), (200, "uint8", "uint32")]:
-            assert_same_bits(pr.sum(np.full((2, 512), fill, dtype), -1), np.full(2, 512 * fill, wide))
+        for fill, dtype, wide in [
+            (1, bool, "int32"),
+            (-100, "int8", "int32"),
+            (200, "uint8", "uint32"),
+        ]:
+            assert_same_bits(
+                pr.sum(np.full((2, 512), fill, dtype), -1), np.full(2, 512 * fill, wide)
+            )
         assert_array_equal(pr.any(np.ones((2, 512), bool), -1), [True, True])
         self.assertEqual(int(pr.sum(np.int32([2**30, 1, 2]))), 2**30 + 3)
 
@@ -228,7 +260,9 @@ class Ranges:
 
     def test_same_bits_every_run(self):
         x, g, scale = normal(28, 2048, 32), normal(29, 2048, 32), np.ones(32, f32)
-        run = jax.jit(lambda x, g, s: (jax.vjp(lambda s: pr.layer_norm(x, s), s)[1](g)[0], pr.sum(x)))
+        run = jax.jit(
+            lambda x, g, s: (jax.vjp(lambda s: pr.layer_norm(x, s), s)[1](g)[0], pr.sum(x))
+        )
         first = run(x, g, scale)
         assert_close(first[0], exact(oracle.layer_norm, g, x, scale)[2], atol=2e-3)
         assert_close(first[1], f64(x).sum(), atol=2e-2)
@@ -264,10 +298,15 @@ class Labels:
     def test_smoothing_with_a_negative_infinite_logit(self):
         x, labels = f32([[0, -INF, np.log(3)], [0, np.log(2), np.log(5)]]), np.int32([2, 0])
         p = np.array([[1 / 4, 0, 3 / 4], [1 / 8, 2 / 8, 5 / 8]])
-        for amount, want in [(0.0, np.log([4 / 3, 8])), (0.3, [INF, -np.log(p[1]) @ [0.8, 0.1, 0.1]])]:
+        for amount, want in [
+            (0.0, np.log([4 / 3, 8])),
+            (0.3, [INF, -np.log(p[1]) @ [0.8, 0.1, 0.1]]),
+        ]:
             dx = p - (1 - amount) * np.eye(3)[labels] - amount / 3
             for given in (amount, jnp.float32(amount)):
-                got = vjp(lambda x, a=given: pr.cross_entropy(x, labels, label_smoothing=a), [1, 1], x)
+                got = vjp(
+                    lambda x, a=given: pr.cross_entropy(x, labels, label_smoothing=a), [1, 1], x
+                )
                 assert_close(got, (want, dx))
             assert_close(pr.cross_entropy(x, labels, label_smoothing=amount), want)
 

@@ -18,7 +18,11 @@ CASES = [
     (TypeError, "softmax: x must be an array", lambda: pr.softmax([1.0, 2.0])),
     (TypeError, "rms_norm: x must be an array", lambda: pr.rms_norm(None)),
     (ValueError, r"layer_norm: scale has shape \(5,\)", lambda: pr.layer_norm(X, X[0, :5])),
-    (ValueError, r"layer_norm: offset has shape \(6,\)", lambda: pr.layer_norm(X, None, X[0], axis=0)),
+    (
+        ValueError,
+        r"layer_norm: offset has shape \(6,\)",
+        lambda: pr.layer_norm(X, None, X[0], axis=0),
+    ),
     (ValueError, "rms_norm: epsilon must be a scalar", lambda: pr.rms_norm(X, epsilon=X)),
     (ValueError, "add_rms_norm: residual has shape", lambda: pr.add_rms_norm(X, X[0])),
     (ValueError, "softmax: where must be a boolean", lambda: pr.softmax(X, where=X)),
@@ -30,10 +34,22 @@ CASES = [
     (ValueError, "standardize: algorithm", lambda: pr.standardize(X, algorithm="quick")),
     (TypeError, "cross_entropy: labels must be integer", lambda: pr.cross_entropy(X, X[:, 0])),
     (ValueError, "cross_entropy: labels has shape", lambda: pr.cross_entropy(X, LABELS[:, None])),
-    (ValueError, "label_smoothing must be between", lambda: pr.cross_entropy(X, LABELS, label_smoothing=2)),
+    (
+        ValueError,
+        "label_smoothing must be between",
+        lambda: pr.cross_entropy(X, LABELS, label_smoothing=2),
+    ),
     (ValueError, "softcap must be positive", lambda: pr.cross_entropy(X, LABELS, softcap=0.0)),
-    (ValueError, "linear_cross_entropy: x has shape", lambda: pr.linear_cross_entropy(X, X, LABELS)),
-    (ValueError, "gemv: scales has 4 groups .* K = 6", lambda: pr.gemv(W, X, scales=np.ones((4, 4)))),
+    (
+        ValueError,
+        "linear_cross_entropy: x has shape",
+        lambda: pr.linear_cross_entropy(X, X, LABELS),
+    ),
+    (
+        ValueError,
+        "gemv: scales has 4 groups .* K = 6",
+        lambda: pr.gemv(W, X, scales=np.ones((4, 4))),
+    ),
     (TypeError, "gemv: w has dtype int8, so it needs scales", lambda: pr.gemv(W, X)),
     (ValueError, "gemv: w has shape", lambda: pr.gemv(X, X.T)),
     (ValueError, "gemv: bias has shape", lambda: pr.gemv(X, X[0], bias=X[0])),
@@ -41,7 +57,11 @@ CASES = [
     (ValueError, "closes over an array of shape", lambda: pr.fuse(lambda x: (x, X))(X)),
     (ValueError, "softmax: axis_name 'i' must name", lambda: pr.softmax(X, axis_name="i")),
     (ValueError, "use_backend: unknown back end 'cuda'", lambda: pr.use_backend("cuda")),
-    (ValueError, "explain: unknown target 'h1000'", lambda: pr.explain(pr.softmax, X, target="h1000")),
+    (
+        ValueError,
+        "explain: unknown target 'h1000'",
+        lambda: pr.explain(pr.softmax, X, target="h1000"),
+    ),
 ]
 
 
@@ -52,7 +72,9 @@ class ErrorTest(parameterized.TestCase):
         with self.assertRaisesRegex(error, message):
             jax.eval_shape(call)
 
-    @parameterized.parameters("cumsum", "slice", "rev", "sort", "custom_vjp_call", "broadcast_in_dim")
+    @parameterized.parameters(
+        "cumsum", "slice", "rev", "sort", "custom_vjp_call", "broadcast_in_dim"
+    )
     def test_unsupported_operation_names_the_users_line(self, name):
         with_vjp = jax.custom_vjp(lambda x: x)
         with_vjp.defvjp(lambda x: (x, None), lambda _, g: (g,))

@@ -8,7 +8,17 @@ from absl.testing import parameterized
 import pallas_reduce as pr
 from benchmarks.static import hlo_traffic
 from pallas_reduce._src.check.oracle import Expected
-from tests.helpers import BACKENDS, assert_close, assert_same_bits, f64, normal, on, require_toolchain, run_as_ptx, vjp
+from tests.helpers import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    f64,
+    normal,
+    on,
+    require_toolchain,
+    run_as_ptx,
+    vjp,
+)
 from tests.ptx import offline
 
 
@@ -16,7 +26,11 @@ def weights(dtype, rows, length):
     if "int" not in dtype:
         return normal(0, rows, length, dtype=dtype)
     limits = jnp.iinfo(dtype)
-    return np.random.default_rng(0).integers(limits.min, limits.max + 1, (rows, length)).astype(jnp.dtype(dtype))
+    return (
+        np.random.default_rng(0)
+        .integers(limits.min, limits.max + 1, (rows, length))
+        .astype(jnp.dtype(dtype))
+    )
 
 
 class GemvTest(parameterized.TestCase):
@@ -35,9 +49,17 @@ class GemvTest(parameterized.TestCase):
         backend=BACKENDS,
     )
     def test_against_float64(self, dtype, length, groups, batch, backend):
-        w, x, bias = weights(dtype, 12, length), normal(1, *batch, length, dtype="bfloat16"), normal(2, 12)
+        w, x, bias = (
+            weights(dtype, 12, length),
+            normal(1, *batch, length, dtype="bfloat16"),
+            normal(2, 12),
+        )
         scales = normal(3, 12, groups) if groups else None
-        terms = f64(w) * (np.repeat(scales, length // groups, 1) if groups else 1) * f64(x)[..., None, :]
+        terms = (
+            f64(w)
+            * (np.repeat(scales, length // groups, 1) if groups else 1)
+            * f64(x)[..., None, :]
+        )
         with on(backend):
             got = pr.gemv(w, x, scales=scales, bias=bias, epilogue=jnp.abs)
             wide = pr.gemv(w, x.astype("f4"), scales=scales)
@@ -47,9 +69,16 @@ class GemvTest(parameterized.TestCase):
 
     @parameterized.product(backend=BACKENDS, batch=[1, 12])
     def test_gradients_through_quantized_weights(self, backend, batch):
-        w, x, scales, g = weights("int8", 6, 32), normal(1, batch, 32), normal(2, 6, 2), normal(3, batch, 6)
+        w, x, scales, g = (
+            weights("int8", 6, 32),
+            normal(1, batch, 32),
+            normal(2, 6, 2),
+            normal(3, batch, 6),
+        )
         with on(backend):
-            got = vjp(lambda x, s, b: pr.gemv(w, x, scales=s, bias=b), g, x, scales, np.zeros(6, "f4"))
+            got = vjp(
+                lambda x, s, b: pr.gemv(w, x, scales=s, bias=b), g, x, scales, np.zeros(6, "f4")
+            )
         decoded = f64(w) * np.repeat(scales, 16, 1)
         dscales = (f64(g).T @ x * w).reshape(6, 2, 16).sum(-1)
         assert_close(got, (x @ decoded.T, g @ decoded, dscales, f64(g).sum(0)), atol=1e-3)
@@ -66,7 +95,10 @@ class GemvTest(parameterized.TestCase):
         w, x = weights("bfloat16", 64, 256), normal(1, 9, 256, dtype="bfloat16")
         self.assertEqual(pr.explain(pr.gemv, w, x[:8], target="h100")[0].backend, "mosaic")
         self.assertIn("matrix product", pr.explain(pr.gemv, w, x, target="h100")[0].reason)
-        self.assertIn("dot_general", jax.jit(pr.gemv).trace(w, x).lower(lowering_platforms=("cuda",)).as_text())
+        self.assertIn(
+            "dot_general",
+            jax.jit(pr.gemv).trace(w, x).lower(lowering_platforms=("cuda",)).as_text(),
+        )
 
     def test_int4_reaches_the_kernel_with_no_copy(self):
         require_toolchain()

@@ -10,7 +10,16 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.ops import linear_loss
-from tests.helpers import BACKENDS, assert_close, assert_same_bits, in_float64, normal, on, require_toolchain, vjp
+from tests.helpers import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    in_float64,
+    normal,
+    on,
+    require_toolchain,
+    vjp,
+)
 from tests.ptx import offline
 
 OPTIONS = dict(ignore_index=-1, label_smoothing=0.1, z_loss=0.01, softcap=4.0)
@@ -33,7 +42,11 @@ class LossTest(parameterized.TestCase):
     def test_all_options_together(self, backend, axis):
         x, g = 3 * normal(0, 2, 3, 300), normal(1, 2, 3)
         with on(backend):
-            got = vjp(lambda x: pr.cross_entropy(jnp.moveaxis(x, 2, axis), LABELS, axis=axis, **OPTIONS), g, x)
+            got = vjp(
+                lambda x: pr.cross_entropy(jnp.moveaxis(x, 2, axis), LABELS, axis=axis, **OPTIONS),
+                g,
+                x,
+            )
         assert_close(got, exact_vjp(plain_loss, g, x))
 
     @parameterized.parameters(BACKENDS)
@@ -42,7 +55,13 @@ class LossTest(parameterized.TestCase):
         spoiled = np.where(LABELS[..., None] == -1, np.nan, x)
         with on(backend), mock.patch.object(linear_loss, "_CHUNK_LOGITS", 6 * 128):
             loss = lambda x, w: pr.linear_cross_entropy(x, w, LABELS, **OPTIONS)  # noqa: E731
-            self.assertEqual({r.shape[-1] for r in pr.explain(loss, x, w, target="h100" if backend == "ptx" else None)}, {128, 44})
+            self.assertEqual(
+                {
+                    r.shape[-1]
+                    for r in pr.explain(loss, x, w, target="h100" if backend == "ptx" else None)
+                },
+                {128, 44},
+            )
             got, tangent = vjp(loss, g, spoiled, w), jax.jvp(loss, (x, w), (x, w))[1]
         assert_close(got, exact_vjp(lambda x, w: plain_loss(x @ w), g, x, w), atol=1e-5)
         want = in_float64(lambda *a: jax.jvp(lambda x, w: plain_loss(x @ w), a, a)[1], x, w)
@@ -50,7 +69,9 @@ class LossTest(parameterized.TestCase):
 
     def test_linear_loss_under_vmap_in_bfloat16(self):
         x, w = normal(0, 2, 3, 16, dtype="bfloat16"), normal(1, 16, 300, dtype="bfloat16")
-        batched = jax.vmap(lambda x, w, y: pr.linear_cross_entropy(x, w, y, **OPTIONS), (0, None, 0))
+        batched = jax.vmap(
+            lambda x, w, y: pr.linear_cross_entropy(x, w, y, **OPTIONS), (0, None, 0)
+        )
         got = vjp(lambda x, w: batched(x, w, LABELS), np.ones((2, 3)), x, w)
         want = exact_vjp(lambda x, w: plain_loss(x @ w), np.ones((2, 3)), x, w)
         self.assertEqual([y.dtype for y in got], [jnp.float32, x.dtype, w.dtype])
@@ -68,13 +89,17 @@ class LossTest(parameterized.TestCase):
         compiled = offline.compile_for(step, x, w, labels)
         self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, 1.1e9)
         # Four products in the loops over whole chunks, and four for the last chunk.
-        self.assertLen(re.findall(r"stablehlo.dot_general", jax.jit(step).lower(x, w, labels).as_text()), 8)
+        self.assertLen(
+            re.findall(r"stablehlo.dot_general", jax.jit(step).lower(x, w, labels).as_text()), 8
+        )
 
 
 class ResidualTest(parameterized.TestCase):
     @parameterized.parameters(BACKENDS)
     def test_the_rounded_sum_is_returned_and_normalized(self, backend):
-        x, residual, scale = (normal(i, *s, dtype="bfloat16") for i, s in enumerate([(5, 64), (5, 64), (64,)]))
+        x, residual, scale = (
+            normal(i, *s, dtype="bfloat16") for i, s in enumerate([(5, 64), (5, 64), (64,)])
+        )
         with on(backend):
             y, total = pr.add_rms_norm(x, residual, scale, scale_offset=1.0)
             assert_same_bits(total, x + residual)

@@ -73,7 +73,9 @@ class NamesakeTest(parameterized.TestCase):
         theirs = inspect.signature(namesake(name)).parameters
         # Later versions of JAX may add keywords.
         described = [(p.name, p.kind, p.default) for p in ours.values() if p.name != "algorithm"]
-        self.assertEqual(described, [(p.name, p.kind, p.default) for p in theirs.values()][: len(described)])
+        self.assertEqual(
+            described, [(p.name, p.kind, p.default) for p in theirs.values()][: len(described)]
+        )
 
     @parameterized.parameters(REDUCERS + NEURAL)
     def test_generated_grid(self, name):
@@ -89,7 +91,9 @@ class NamesakeTest(parameterized.TestCase):
                     self.assertContainsSubset(want, got)
                     continue
                 self.assertIsInstance(got, list)
-                self.assertEqual([(y.shape, y.dtype) for y in got], [(y.shape, y.dtype) for y in want])
+                self.assertEqual(
+                    [(y.shape, y.dtype) for y in got], [(y.shape, y.dtype) for y in want]
+                )
                 for a, b in zip(got, want, strict=True) if run else ():
                     # JAX's own 16-bit arithmetic is the less accurate of the two.
                     bound = 0.05 if 2 in (a.dtype.itemsize, x.dtype.itemsize) else 1e-5
@@ -103,11 +107,16 @@ class NamesakeTest(parameterized.TestCase):
     def test_strict_promotion_settings_are_respected(self):
         x, weight = jnp.ones((2, 4), jnp.bfloat16), jnp.ones(4)
         calls = [
-            *(lambda x, n=name: getattr(pr, n)(x, -1, where=x > 0) for name in ("sum", "var", *NEURAL)),
+            *(
+                lambda x, n=name: getattr(pr, n)(x, -1, where=x > 0)
+                for name in ("sum", "var", *NEURAL)
+            ),
             lambda x: pr.prod(x, -1),
             lambda x: pr.max(x, -1),
             lambda x: pr.add_layer_norm(x, x, weight, weight)[0],
-            lambda x: pr.cross_entropy(x, jnp.zeros(2, "uint8"), label_smoothing=0.1, ignore_index=1),
+            lambda x: pr.cross_entropy(
+                x, jnp.zeros(2, "uint8"), label_smoothing=0.1, ignore_index=1
+            ),
             lambda x: pr.gemv(x, weight),
         ]
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

@@ -49,15 +49,22 @@ def data(op, dtype, shape, axis):
 
 
 class MatrixTest(parameterized.TestCase):
-    @parameterized.product([dict(op=o, dtype=d, schedule=s) for o, d, s in matrix()], backend=KERNEL_BACKENDS)
+    @parameterized.product(
+        [dict(op=o, dtype=d, schedule=s) for o, d, s in matrix()], backend=KERNEL_BACKENDS
+    )
     def test_reducer(self, op, dtype, schedule, backend):
         shape, axis = SCHEDULES[schedule]
         x = data(op, dtype, shape, axis)
         with jax.enable_x64(x.itemsize == 8):
             ours = jax.jit(lambda x: getattr(pr, op)(x, axis))
             with on(backend):
-                got, (record,) = np.asarray(ours(x)), pr.explain(ours, x, target="h100" if backend == "ptx" else None)
-            self.assertEqual(got.dtype, jax.eval_shape(lambda x: getattr(jnp, op)(x, axis), x).dtype)
+                got, (record,) = (
+                    np.asarray(ours(x)),
+                    pr.explain(ours, x, target="h100" if backend == "ptx" else None),
+                )
+            self.assertEqual(
+                got.dtype, jax.eval_shape(lambda x: getattr(jnp, op)(x, axis), x).dtype
+            )
         if backend == "ptx":
             self.assertEqual(record.schedule, schedule.split()[0])
         want = getattr(np, op)(f64(x) if jnp.issubdtype(got.dtype, jnp.floating) else x, axis)
@@ -90,7 +97,9 @@ class AccumulatorTest(parameterized.TestCase):
 
 
 class SplitTest(parameterized.TestCase):
-    @parameterized.parameters(("sum", "int32"), ("max", "int32"), ("min", "uint32"), ("all", "bool"), ("any", "bool"))
+    @parameterized.parameters(
+        ("sum", "int32"), ("max", "int32"), ("min", "uint32"), ("all", "bool"), ("any", "bool")
+    )
     def test_exact_monoids_finish_with_one_atomic_per_block(self, op, dtype):
         x = data(op, dtype, (2, 300_000), -1)
         got, (run,) = run_as_ptx(lambda x: getattr(pr, op)(x, -1), x)

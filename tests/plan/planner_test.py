@@ -11,8 +11,14 @@ from pallas_reduce._src.plan import hardware
 def records(op, shape, axis=-1, target="h100", dtype=jnp.bfloat16):
     """The forward and the backward call."""
     x, weight = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((shape[axis],), dtype)
-    fn = (lambda x, w: pr.softmax(x, axis)) if op == "softmax" else (lambda x, w: pr.layer_norm(x, w, w, axis=axis))
-    return pr.explain(lambda x, w: (fn(x, w), jax.vjp(fn, x, w)[1](x)), x, weight, target=target)[-2:]
+    fn = (
+        (lambda x, w: pr.softmax(x, axis))
+        if op == "softmax"
+        else (lambda x, w: pr.layer_norm(x, w, w, axis=axis))
+    )
+    return pr.explain(lambda x, w: (fn(x, w), jax.vjp(fn, x, w)[1](x)), x, weight, target=target)[
+        -2:
+    ]
 
 
 class PlannerTest(parameterized.TestCase):
@@ -42,8 +48,12 @@ class PlannerTest(parameterized.TestCase):
         for length in (5, 768, 1025, 8192, 12289, 50257, 131072, 200_000, 2**21):
             orders = set()
             for rows in (1, 70_000):
-                kernels = [k for r in records(op, (rows, length), target=target) for k in r.plan.kernels]
-                orders.add(tuple((k.vector, k.threads, k.unroll, k.cluster, k.piece) for k in kernels))
+                kernels = [
+                    k for r in records(op, (rows, length), target=target) for k in r.plan.kernels
+                ]
+                orders.add(
+                    tuple((k.vector, k.threads, k.unroll, k.cluster, k.piece) for k in kernels)
+                )
                 self.assertLessEqual(max(k.shared_bytes for k in kernels), gpu.shared_bytes)
                 self.assertLessEqual(max(k.cluster for k in kernels), gpu.cluster)
             self.assertLen(orders, 1, length)
@@ -64,4 +74,6 @@ class HardwareTest(parameterized.TestCase):
     )
     def test_limits_are_safe(self, kind, capability, cores, kib, cluster):
         gpu = hardware.identify(kind, capability, cores)
-        self.assertEqual((gpu.shared_bytes, gpu.cluster, gpu.multiprocessors), (kib * 1024, cluster, cores))
+        self.assertEqual(
+            (gpu.shared_bytes, gpu.cluster, gpu.multiprocessors), (kib * 1024, cluster, cores)
+        )

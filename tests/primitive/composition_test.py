@@ -17,7 +17,9 @@ def ours(x, w, b):
 
 
 def plain(x, w, b):
-    return jax.nn.softmax((x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-6) * w + b)
+    return jax.nn.softmax(
+        (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-6) * w + b
+    )
 
 
 def gradient(f):
@@ -32,11 +34,17 @@ TRANSFORMS = {
     "batched weights": lambda f: gradient(jax.vmap(f, (0, 0, None))),
     "only weights batched": lambda f: gradient(jax.vmap(f, (None, 0, None))),
     "nested vmap": lambda f: gradient(jax.vmap(jax.vmap(f, (0, 0, None)), (1, None, None))),
-    "batch last": lambda f: lambda x, w, b: gradient(jax.vmap(f, (2, 0, None), 2))(x.transpose(1, 2, 0), w, b),
-    "per-example gradients": lambda f: lambda x, w, b: jax.vmap(gradient(f), (0, None, None))(x, w[0], b),
+    "batch last": lambda f: (
+        lambda x, w, b: gradient(jax.vmap(f, (2, 0, None), 2))(x.transpose(1, 2, 0), w, b)
+    ),
+    "per-example gradients": lambda f: (
+        lambda x, w, b: jax.vmap(gradient(f), (0, None, None))(x, w[0], b)
+    ),
     "hessian": lambda f: lambda x, w, b: jax.hessian(lambda w: (f(x, w, b) ** 2).sum())(w[0]),
     "scan of checkpoint": lambda f: gradient(scanned(jax.checkpoint(f))),
-    "cond": lambda f: gradient(lambda x, w, b: lax.cond(b[0] > 0, f, lambda *a: 2 * f(*a), x, w[0], b)),
+    "cond": lambda f: gradient(
+        lambda x, w, b: lax.cond(b[0] > 0, f, lambda *a: 2 * f(*a), x, w[0], b)
+    ),
     "linearize": lambda f: lambda x, w, b: jax.linearize(f, x, w[0], b)[1](x * x, b, w[1]),
 }
 
@@ -62,7 +70,12 @@ class CompositionTest(parameterized.TestCase):
 
     def test_sizes_past_32_bits_trace(self):
         x = jax.ShapeDtypeStruct((2**19 + 1, 4096), jnp.bfloat16)
-        for fn, shape in [(pr.softmax, x.shape), (pr.layer_norm, x.shape), (lambda x: pr.sum(x, 0), (4096,)), (pr.mean, ())]:
+        for fn, shape in [
+            (pr.softmax, x.shape),
+            (pr.layer_norm, x.shape),
+            (lambda x: pr.sum(x, 0), (4096,)),
+            (pr.mean, ()),
+        ]:
             result = jax.eval_shape(fn, x)
             self.assertEqual((result.shape, result.dtype), (shape, x.dtype))
         with self.assertRaisesRegex(ValueError, "argmax: .* jax_enable_x64"):
@@ -70,7 +83,9 @@ class CompositionTest(parameterized.TestCase):
 
     def test_symbolic_row_length(self):
         struct = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, n"), jnp.float32)
-        exported = jax.export.export(jax.jit(lambda x: (ours(x, None, None), pr.argmax(x, -1))))(struct)
+        exported = jax.export.export(jax.jit(lambda x: (ours(x, None, None), pr.argmax(x, -1))))(
+            struct
+        )
         assert_close(exported.call(X), (plain(X, 1, 0), np.argmax(X, -1)))
 
     def test_importing_starts_no_device_and_sets_no_option(self):

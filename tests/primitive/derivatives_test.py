@@ -24,12 +24,21 @@ def _unit(z):
 # Each formula is analytic, so it takes complex arguments.
 SMOOTH = {
     "softmax": (pr.softmax, lambda z: np.exp(z - _log_sum(z)[:, None])),
-    "logsumexp": (lambda x: pr.logsumexp(x, -1, b=2 + x * x), lambda z: _log_sum(z + np.log(2 + z * z))),
-    "layer_norm": (lambda x: pr.layer_norm(x, x[0]), lambda z: _unit(z - z.mean(-1, keepdims=True)) * z[0]),
+    "logsumexp": (
+        lambda x: pr.logsumexp(x, -1, b=2 + x * x),
+        lambda z: _log_sum(z + np.log(2 + z * z)),
+    ),
+    "layer_norm": (
+        lambda x: pr.layer_norm(x, x[0]),
+        lambda z: _unit(z - z.mean(-1, keepdims=True)) * z[0],
+    ),
     "rms_norm": (pr.rms_norm, _unit),
     "var": (lambda x: pr.var(x * x, -1), lambda z: (z**4).mean(-1) - (z**2).mean(-1) ** 2),
     "prod": (lambda x: pr.prod(x, -1), lambda z: z.prod(-1)),
-    "cross_entropy": (lambda x: pr.cross_entropy(x, LABELS), lambda z: _log_sum(z) - z[[0, 1], LABELS]),
+    "cross_entropy": (
+        lambda x: pr.cross_entropy(x, LABELS),
+        lambda z: _log_sum(z) - z[[0, 1], LABELS],
+    ),
 }
 
 
@@ -40,7 +49,10 @@ def cauchy_derivative(f, order):
 
 def residuals(fn, *args):
     """The shapes and dtypes that the backward pass keeps."""
-    return [(x.shape, x.dtype.name) for x in jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args))]
+    return [
+        (x.shape, x.dtype.name)
+        for x in jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args))
+    ]
 
 
 class DerivativeTest(parameterized.TestCase):
@@ -53,7 +65,10 @@ class DerivativeTest(parameterized.TestCase):
             tangent = jax.jit(lambda x, v: jax.jvp(op, (x,), (v,))[1])(X, V)
             higher = jax.jit(lambda t: jax.jvp(jax.grad(first), (t,), (1.0,)))(0.0)
         assert_close(tangent, formula(f64(X) + 1e-20j * f64(V)).imag / 1e-20)
-        want = [cauchy_derivative(lambda t: (formula(f64(X) + t * f64(V)) * weights).sum(), k) for k in (2, 3)]
+        want = [
+            cauchy_derivative(lambda t: (formula(f64(X) + t * f64(V)) * weights).sum(), k)
+            for k in (2, 3)
+        ]
         assert_close(higher, want, rtol=1e-3, atol=1e-4)
 
     def test_hessian_of_prod_at_zeros(self):
@@ -76,7 +91,9 @@ class DerivativeTest(parameterized.TestCase):
 
     def test_each_direction_is_one_named_call(self):
         both = jax.value_and_grad(lambda *a: pr.layer_norm(*a).sum(), (0, 1, 2))
-        self.assertEqual([r.name for r in pr.explain(both, X, W, W)], ["layer_norm", "layer_norm_bwd"])
+        self.assertEqual(
+            [r.name for r in pr.explain(both, X, W, W)], ["layer_norm", "layer_norm_bwd"]
+        )
         self.assertIn("layer_norm_bwd", str(jax.make_jaxpr(both)(X, W, W)))
         self.assertIn("layer_norm_bwd", jax.jit(both).lower(X, W, W).as_text(debug_info=True))
 

@@ -142,7 +142,9 @@ _ORDERED = {
 
 def _compare(instruction):
     test, *_ = instruction.modifiers
-    (t,) = instruction.expect(*_ORDERED, *(f"{name}u" for name in _ORDERED), "nan", "and", "or", "xor")
+    (t,) = instruction.expect(
+        *_ORDERED, *(f"{name}u" for name in _ORDERED), "nan", "and", "or", "xor"
+    )
     if "|" in instruction.args[0]:
         raise Unsupported(f"two results: {instruction.text}")
 

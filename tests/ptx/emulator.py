@@ -32,6 +32,8 @@ class Launch:
     threads: int
     cluster: int = 1
     shared_bytes: int = 0
+    # Pallas's own kernels store one shared value from many lanes at once. Ours have one writer.
+    allows_echoes: bool = False
 
     @functools.cached_property
     def module(self):
@@ -61,7 +63,9 @@ class _Batch:
         self.everyone = np.arange(self.size)
         self.block, tid = np.divmod(self.everyone, launch.threads)
         self.clocks = Clocks(self.size // WARP, launch.cluster * launch.threads // WARP)
-        self.shared = Shared(len(blocks), launch.shared_bytes, self.clocks, self.size)
+        self.shared = Shared(
+            len(blocks), launch.shared_bytes, self.clocks, self.size, launch.allows_echoes
+        )
         self.barriers = Barriers(self.clocks, self.size, launch.threads, launch.cluster)
         self.visits = np.full((len(blocks), self.clocks.per_cluster), -1)  # Last remote accesses.
         self.pending, self.requested, self.copies, self.in_flight = set(), 0, [0], 0

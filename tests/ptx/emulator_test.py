@@ -1,5 +1,7 @@
 """The emulator catches each fault that it is there for, and passes the same kernel without it."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,12 +35,18 @@ READ_PEER = "mapa.shared::cluster.u32 %r5, %r2, %r10; ld.shared::cluster.b32 %r4
 COPY = "cp.async.ca.shared.global [%r2], [%rd1], 4; cp.async.commit_group;"
 OWN = "ld.shared.b32 %r4, [%r2];"
 WIDE = "ld.global.v4.b32 {%r5, %r6, %r7, %r8}, [%rd4+OFFSET];"
-STRIDED = "mad.wide.u32 %rd3, %r1, STEP, %rd4; setp.lt.u32 %p2, %r1, 51; @%p2 ld.global.u16 %r5, [%rd3];"
+STRIDED = (
+    "mad.wide.u32 %rd3, %r1, STEP, %rd4; setp.lt.u32 %p2, %r1, 51; @%p2 ld.global.u16 %r5, [%rd3];"
+)
 
 # name: (the message, the faulty body, the mended one)
 FAULTS = {
     "read after write": ("race: read", WRITE + READ, WRITE + SYNC + READ),
-    "write after read": ("race: write", WRITE + SYNC + READ + WRITE, WRITE + SYNC + READ + SYNC + WRITE),
+    "write after read": (
+        "race: write",
+        WRITE + SYNC + READ + WRITE,
+        WRITE + SYNC + READ + SYNC + WRITE,
+    ),
     "write after many reads": (
         "race: write",
         WRITE + SYNC + READ + OWN + WRITE,
@@ -63,17 +71,29 @@ FAULTS = {
     "past shared": ("out of bounds", "st.shared.b32 [%r2+4], %r4;", WRITE),
     "misaligned": ("misaligned", WIDE.replace("OFFSET", "4"), WIDE.replace("OFFSET", "16")),
     # Mosaic 0.11.2 steps over vectors of five 16-bit values as if they had eight.
-    "padded vector": ("out of bounds", STRIDED.replace("STEP", "16"), STRIDED.replace("STEP", "10")),
+    "padded vector": (
+        "out of bounds",
+        STRIDED.replace("STEP", "16"),
+        STRIDED.replace("STEP", "10"),
+    ),
     "deadlock": ("deadlock", "@%p1 bar.sync 0;", SYNC),
     "partial shuffle": (
         "part of a warp",
         "setp.lt.u32 %p2, %r1, 5; @%p2 shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;",
         "@%p1 shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;",
     ),
-    "unfinished copy": ("asynchronous copy", COPY + "cp.async.wait_group 1;" + OWN, COPY + "cp.async.wait_group 0;" + OWN),
+    "unfinished copy": (
+        "asynchronous copy",
+        COPY + "cp.async.wait_group 1;" + OWN,
+        COPY + "cp.async.wait_group 0;" + OWN,
+    ),
     "peer not started": ("not have started", WRITE + READ_PEER, WRITE + MEET + READ_PEER + MEET),
     "peer exits": ("may exit", WRITE + MEET + READ_PEER, WRITE + MEET + READ_PEER + MEET),
-    "relaxed arrival": ("race: read", WRITE + MEET.replace("release", "relaxed") + READ_PEER + MEET, ""),
+    "relaxed arrival": (
+        "race: read",
+        WRITE + MEET.replace("release", "relaxed") + READ_PEER + MEET,
+        "",
+    ),
     "float atomic": ("floating-point atomic", "red.global.add.f32 [%rd2], %r4;", ""),
 }
 
@@ -128,8 +148,13 @@ class PallasTrapTest(parameterized.TestCase):
     def emulate(self, body, x, **options):
         result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
         kernel = self.plgpu.kernel(body, out_type=result, **options)
-        buffers = [Buffer(x.reshape(-1).view("u1"), "input"), harness.blank(x.shape, result.dtype, "output")]
-        emulator.run(offline.report_of(kernel, x).launch, buffers)
+        buffers = [
+            Buffer(x.reshape(-1).view("u1"), "input"),
+            harness.blank(x.shape, result.dtype, "output"),
+        ]
+        report = offline.report_of(kernel, x)
+        launch = dataclasses.replace(report.launch, allows_echoes=True)
+        emulator.run(launch, [buffers[i] for i in report.parameters])
         return buffers[1].data.view("f4").reshape(x.shape)
 
     def load(self, ref):
@@ -155,8 +180,8 @@ class PallasTrapTest(parameterized.TestCase):
         self.assertFalse(np.array_equal(self.emulate(body, x), x))
 
     def test_a_wide_load_at_an_odd_offset(self):
-        tiling = self.plgpu.Tiling(((4, 128), (128,), (4,)))
-        layout = self.plgpu.Layout.TILED(tiling, (-4,), (-2,), -1)
+        tiling = self.plgpu.Tiling(((4, 128), (4,)))
+        layout = self.plgpu.Layout.TILED(tiling, (-3,), (-2,), -1)
 
         def body(x, out):
             window = self.plgpu.load(x.at[:, pl.ds(1, 128)], layout=layout, optimized=False)
@@ -182,7 +207,10 @@ class PallasTrapTest(parameterized.TestCase):
                 plgpu.barrier_arrive(barrier)
             plgpu.barrier_wait(barrier)
 
-        x, scratch = normal(0, 2, 1024), [plgpu.SMEM((), jnp.float32), plgpu.ClusterBarrier(collective_axes=("c",))]
+        x, scratch = (
+            normal(0, 2, 1024),
+            [plgpu.SMEM((), jnp.float32), plgpu.ClusterBarrier(collective_axes=("c",))],
+        )
         options = dict(scratch_types=scratch, cluster=(2,), cluster_names=("c",))
         if arrives_early:
             with self.assertRaisesRegex(Fault, "may exit|deadlock"):

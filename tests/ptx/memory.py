@@ -87,7 +87,8 @@ class Clocks:
 class Shared:
     """The shared memory of several blocks. Races are tracked for each 32-bit word."""
 
-    def __init__(self, blocks, size, clocks, threads):
+    def __init__(self, blocks, size, clocks, threads, allows_echoes):
+        self.allows_echoes = allows_echoes
         self.size, self.pitch, self.clocks = size, -(-size // 128) * 128, clocks
         self.data = np.zeros(blocks * self.pitch, np.uint8)
         words = self.data.size // 4
@@ -137,7 +138,11 @@ class Shared:
 
     def store(self, threads, blocks, offsets, values, *, is_async=False):
         index, words, threads = self._words(threads, blocks, offsets, values.shape[1])
-        if len(np.unique(words)) < len(words):
+        if self.allows_echoes:
+            self.data[index] = values
+        if len(np.unique(words)) < len(words) and not (
+            self.allows_echoes and (self.data[index] == values).all()
+        ):
             raise Fault("race: two writers for one word of shared memory")
         self._check_after_write(words, threads, "write")
         readers = self.reader[words]

@@ -125,6 +125,16 @@ class Report:
     registers: int
     spill_bytes: int
     sass: collections.Counter
+    parameters: list[int]  # For each of the PTX's, its index among the operands and results.
+
+
+def _parameter_order(passes):
+    """Read from the host code, which loads each pointer from an array of them."""
+    *_, launch = re.finditer(r"gpu.launch_func .* args\((.*?)\) loc", passes)
+    host = passes[passes.rfind("func @", 0, launch.start()) : launch.start()]
+    sources = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
+    slots = dict(re.findall(r"(%\w+) = llvm.getelementptr \S+\[(\d+)\]", host))
+    return [int(slots.get(sources[name], 0)) for name in re.findall(r"(%\w+) :", launch[1])]
 
 
 def report_of(fn, *args, gpu="h100"):
@@ -156,4 +166,4 @@ def report_of(fn, *args, gpu="h100"):
         number(r"Used (\d+) registers", log),
         number(r"(\d+) bytes spill stores", log),
     )
-    return Report(launch, registers, spills, collections.Counter(opcodes))
+    return Report(launch, registers, spills, collections.Counter(opcodes), _parameter_order(passes))

@@ -9,13 +9,17 @@ from typing import Any
 import jax
 from jax import Array
 
-from pallas_reduce._src.backends import mosaic, xla
+from pallas_reduce._src.backends import llvm, mosaic, xla
+from pallas_reduce._src.plan.cpu import plan_for_cpu
+from pallas_reduce._src.program import machine
+from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.planner import plan_for_gpu
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.thresholds import THRESHOLDS
 
-BACKENDS = ("auto", "xla", "mosaic")
+BACKENDS = ("auto", "xla", "mosaic", "llvm")
+_BEST = {"cuda": "mosaic", "cpu": "llvm"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +40,22 @@ class Choice:
     plan: Any = None
 
 
+def _unreachable(backend: str, target: Target) -> str | None:
+    if backend == "mosaic":
+        if target.gpu is None:
+            return f"it needs an NVIDIA GPU, and the platform is {target.platform}"
+        return mosaic.unavailable(target.gpu)
+    if target.platform != "cpu":
+        return f"it needs a CPU, and the platform is {target.platform}"
+    if target.is_export:
+        return "its machine code lives in this process, and cannot be exported"
+    return llvm.unavailable()
+
+
 def _objection(backend: str, problem: Problem, target: Target) -> str | None:
     """Why a kernel back end cannot serve the call."""
-    if backend == "mosaic" and target.gpu is None:
-        return f"it needs an NVIDIA GPU, and the platform is {target.platform}"
+    if reason := _unreachable(backend, target):
+        return reason
     if target.is_partitioned:
         return (
             "XLA partitions this call over Auto mesh axes, and cannot partition a kernel."
@@ -47,14 +63,19 @@ def _objection(backend: str, problem: Problem, target: Target) -> str | None:
         )
     if any(map(jax.export.is_symbolic_dim, problem.shape)):
         return "the shape is symbolic"
-    assert target.gpu
-    return mosaic.objection(problem.collapsed(), target.gpu)
+    problem = problem.collapsed()
+    for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
+        if dtypes.bits(x.dtype) < 8 and (problem.is_columnar or shape[-1] % 2):
+            return f"{x.dtype.name} operands need an even length along a reduced last axis"
+    return machine.objection(problem.graph)
 
 
-def _preference_for_xla(problem: Problem) -> str | None:
+def _preference_for_xla(backend: str, problem: Problem) -> str | None:
     most = THRESHOLDS.shared_vectors if problem.is_sum_of_products else 1
     if problem.reuse > most and (problem.is_sum_of_products or problem.summed_rows):
         return "it is a matrix product"
+    if backend == "llvm" and (function := llvm.slow_function(problem)):
+        return f"'{function}' has no vector code"
     return None
 
 
@@ -64,7 +85,7 @@ def choose(problem: Problem, requested: str, target: Target) -> Choice:
         return Choice("xla", "chosen by name", problem)
     if any(isinstance(size, int) and size == 0 for size in problem.shape):
         return Choice("xla", "the array is empty, so there is nothing to launch", problem)
-    backend = requested if requested != "auto" else {"cuda": "mosaic"}.get(target.platform)
+    backend = requested if requested != "auto" else _BEST.get(target.platform)
     if backend is None:
         return Choice("xla", f"there are no kernels for {target.platform}", problem)
     if objection := _objection(backend, problem, target):
@@ -74,12 +95,12 @@ def choose(problem: Problem, requested: str, target: Target) -> Choice:
             f"{problem.graph.name}: the {backend!r} back end cannot serve this call: {objection}."
             " The 'auto' back end would run it on XLA."
         )
-    if requested == "auto" and (preference := _preference_for_xla(problem)):
+    if requested == "auto" and (preference := _preference_for_xla(backend, problem)):
         return Choice("xla", f"XLA is faster here: {preference}", problem)
-    assert target.gpu
-    problem = problem.collapsed()
-    reason = "chosen by name" if requested == backend else f"the best for {target.gpu.name}"
-    return Choice(backend, reason, problem, plan_for_gpu(problem, target.gpu))
+    problem, device = problem.collapsed(), target.gpu.name if target.gpu else "a CPU"
+    plan = plan_for_gpu(problem, target.gpu) if target.gpu else plan_for_cpu(problem)
+    reason = "chosen by name" if requested == backend else f"the best for {device}"
+    return Choice(backend, reason, problem, plan)
 
 
 def run(problem: Problem, operands: Sequence[Array], requested: str, target: Target) -> list[Array]:
@@ -87,5 +108,7 @@ def run(problem: Problem, operands: Sequence[Array], requested: str, target: Tar
     if choice.backend == "xla":
         return xla.run(problem, operands)
     shaped = [x.reshape(shape) for x, shape in zip(operands, choice.problem.operands, strict=True)]
-    results = mosaic.run(choice.problem, choice.plan, shaped)
+    results = (mosaic if choice.backend == "mosaic" else llvm).run(
+        choice.problem, choice.plan, shaped
+    )
     return [y.reshape(shape) for y, shape in zip(results, problem.results, strict=True)]

@@ -75,7 +75,8 @@ class _Replay:
         if x.op == "mul" and dtypes.is_float(x.dtype):
             a, b = (self.env[arg] for arg in x.args)
             # Neither factor is as large as their product, which must never be written out.
-            if value.shape not in (a.shape, b.shape) and all(value.shape[d] != 1 for d in dims):
+            spans = all(value.shape[d] == self.problem.shape[d] for d in dims)
+            if spans and value.shape not in (a.shape, b.shape):
                 return self.matrix_product(x.args, dims, value.shape)
         value = self.spanning(value.astype(dtypes.widen_float(value.dtype)), dims)
         return lax.expand_dims(lax.reduce_sum(value, dims), dims)

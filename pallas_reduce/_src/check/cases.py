@@ -45,7 +45,9 @@ OPS = {
     "center": Op(norms.center, oracle.center),
     "layer_norm": Op(norms.layer_norm, oracle.layer_norm, ["normal", "weight", "weight"]),
     "rms_norm": Op(norms.rms_norm, oracle.rms_norm, ["normal", "weight"]),
-    "add_layer_norm": Op(_first(norms.add_layer_norm), oracle.layer_norm, ["normal", "normal", "weight", "weight"]),
+    "add_layer_norm": Op(
+        _first(norms.add_layer_norm), oracle.layer_norm, ["normal", "normal", "weight", "weight"]
+    ),
     "add_rms_norm": Op(_first(norms.add_rms_norm), oracle.rms_norm, ["normal", "normal", "weight"]),
     "sum": Op(reducers.sum, oracle.total, ["positive"]),
     "prod": Op(reducers.prod, oracle.prod, ["near one"]),
@@ -90,7 +92,11 @@ class Case:
         if kind.startswith("mostly"):
             return (rng.random(shape) < 1 / (length + 1)) == (kind == "mostly false")
         x = rng.standard_normal({"weight": row, "per row": rows}.get(kind, shape))
-        scaled = {"wide": 2 * x, "positive": (abs(x) + 0.5) / 64, "near one": 1 + x / (4 * length**0.75)}
+        scaled = {
+            "wide": 2 * x,
+            "positive": (abs(x) + 0.5) / 64,
+            "near one": 1 + x / (4 * length**0.75),
+        }
         return scaled.get(kind, x + 0.25).astype(jnp.dtype(self.dtype))
 
     @functools.cached_property
@@ -101,7 +107,9 @@ class Case:
         if self.masked:
             mask = rng.random(self.shape) < 0.7
             for end in (0, -1):  # No row is left with fewer than two values.
-                mask[tuple(end if d in self._axes else slice(None) for d in range(mask.ndim))] = True
+                mask[tuple(end if d in self._axes else slice(None) for d in range(mask.ndim))] = (
+                    True
+                )
         with jax.enable_x64(self.dtype == "float64"):
             result = jax.eval_shape(self._call, mask, *operands)
         is_row = result.shape == self.shape
@@ -111,8 +119,12 @@ class Case:
         op, axes = OPS[self.op], self._axes
         others = tuple(d for d in range(len(self.shape)) if d not in axes)
         squeezed = {"weight": others, "labels": axes}
-        given = [x.squeeze(squeezed.get(kind, ())) for x, kind in zip(operands, op.kinds, strict=True)]
-        return op.call(*given, **({"axis": axes, "where": mask} if op.is_general else {"axis": axes[0]}))
+        given = [
+            x.squeeze(squeezed.get(kind, ())) for x, kind in zip(operands, op.kinds, strict=True)
+        ]
+        return op.call(
+            *given, **({"axis": axes, "where": mask} if op.is_general else {"axis": axes[0]})
+        )
 
     def compute(self, mask: Any, cotangent: Any, *operands: Any) -> list[jax.Array]:
         """The result and the gradients."""
@@ -137,7 +149,9 @@ class Case:
 def standard_cases() -> Iterator[Case]:
     """Every operation, and every schedule."""
     for i, op in enumerate(OPS):
-        yield Case(op, (37, 1000), ("bfloat16", "float32")[i % 2], masked=OPS[op].is_general and i % 3 == 0)
+        yield Case(
+            op, (37, 1000), ("bfloat16", "float32")[i % 2], masked=OPS[op].is_general and i % 3 == 0
+        )
     for op in ("softmax", "layer_norm"):
         yield Case(op, (2000, 64), "float16")
         yield Case(op, (300, 8192), "bfloat16")

@@ -84,7 +84,10 @@ def log_softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected
 
 def logsumexp(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
     y, log = _log_probabilities(axes, keep, x)
-    return [Expected(log, _largest(axes, x)), Expected(g * np.exp(y), _largest(axes, g * np.exp(y)))]
+    return [
+        Expected(log, _largest(axes, x)),
+        Expected(g * np.exp(y), _largest(axes, g * np.exp(y))),
+    ]
 
 
 def cross_entropy(axes: Axes, keep: Values, g: Values, x: Values, label: Values) -> list[Expected]:
@@ -132,7 +135,9 @@ standardize = functools.partial(_norm, centered=True, epsilon=1e-5)
 def with_residual(norm: Callable[..., list[Expected]], dtype: np.dtype) -> Callable[..., Any]:
     """For the first result of `add_layer_norm` or `add_rms_norm`."""
 
-    def added(axes: Axes, keep: Values, g: Values, x: Values, residual: Values, *weights: Values) -> Any:
+    def added(
+        axes: Axes, keep: Values, g: Values, x: Values, residual: Values, *weights: Values
+    ) -> Any:
         total = (x + residual).astype(dtype).astype(np.float64)
         y, dx, *rest = norm(axes, keep, g, total, *weights)
         return [y, dx, dx, *rest]

@@ -48,7 +48,9 @@ def _merged(sums: tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 @operation
-def _linear_cross_entropy(name: str, x: Array, weight: Array, labels: Array, **options: Any) -> Array:
+def _linear_cross_entropy(
+    name: str, x: Array, weight: Array, labels: Array, **options: Any
+) -> Array:
     if x.ndim == 0 or weight.ndim != 2 or weight.shape[0] != x.shape[-1]:
         raise ValueError(
             f"{name}: x has shape {x.shape} and weight has shape {weight.shape}."

@@ -18,6 +18,7 @@ from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.monoids import SUMEXP
 
+
 def _is_off(option: Any) -> bool:
     """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
     return option is None or (not isinstance(option, Array) and option == 0)

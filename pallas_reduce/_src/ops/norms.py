@@ -80,7 +80,7 @@ def _as_rounded(exact: Row, rounded: Row) -> Row:
     return rounded.astype(exact.dtype)
 
 
-_as_rounded.defjvp(lambda primals, tangents: (_as_rounded(*primals), tangents[0]))
+_as_rounded.defjvp(lambda primals, tangents: (primals[1].astype(primals[0].dtype), tangents[0]))
 
 
 def _weight(

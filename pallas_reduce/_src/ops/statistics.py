@@ -100,7 +100,9 @@ def _spread(
         x = whole(x.astype(dtypes.widen_float(source)))
         if mean is None and whole is jnp.trunc:
             mean = keep(mask, x).sum() / count(x, mask)
-        squares = _squared_deviations(x, None if mean is None else whole(mean.astype(x.dtype)), mask)
+        squares = _squared_deviations(
+            x, None if mean is None else whole(mean.astype(x.dtype)), mask
+        )
         freedom = count(x.real, mask) - whole(jnp.asarray(correction, squares.dtype))
         spread = whole(squares / jnp.where(freedom > 0, freedom, 1))
         if name == "std":  # The inner select gives a constant row a zero gradient.

@@ -29,7 +29,7 @@ def _with_grid(kernel: Kernel, gpu: Gpu) -> Kernel:
         blocks = int(blocks * T.cluster_occupancy)
     blocks = max(blocks // kernel.cluster // kernel.pieces, 1)
     # One large block per multiprocessor: the grid then runs in one wave whatever its registers.
-    largest = T.block if problem.is_columnar else T.largest_block
+    largest = teams.summing_block(problem, kernel.vector)
     while kernel.block_threads < largest and blocks * kernel.teams < kernel.bundles(problem.kept):
         kernel = dataclasses.replace(kernel, outer=2 * kernel.outer)
     looped, fixed = kernel.bundles(problem.looped), kernel.bundles(kernel.fixed)

@@ -20,6 +20,11 @@ def shared_capacity(gpu: Gpu) -> int:
     return gpu.shared_bytes - T.reserved_shared_bytes
 
 
+def summing_block(problem: Problem, vector: int) -> int:
+    """Columns and realigned rows need the registers that only a smaller block's threads get."""
+    return T.block if problem.is_columnar or problem.length % vector else T.largest_block
+
+
 def _narrowest_bits(problem: Problem) -> int:
     graph = problem.graph
     arrays = [(x.is_row, x.dtype) for x in graph.inputs]
@@ -81,7 +86,7 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> Kernel | int:
     if not problem.has_contiguous_rows:  # Neighbouring rows complete a short run's half line.
         run_bytes = next_power_of_two(problem.shape[-1] * _narrowest_bits(problem) // 8)
         inner = min(max(T.line_bytes // 2 // run_bytes, 1), next_power_of_two(problem.shape[-2]))
-    block = T.largest_block if sums else T.block
+    block = summing_block(problem, vector) if sums else T.block
     length_cut = _pieces_of(T.piece, problem)
     if not graph.stages:
         cluster, piece = 1, min(team, block // inner) * tile * vector * (team * inner > block)
@@ -89,7 +94,8 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> Kernel | int:
         cluster = 1
     elif sums:
         cluster = min(max(team * inner // block, 1), gpu.cluster)
-        if cdiv(vectors, min(team, block // inner) * cluster) * vector * sums > T.sum_registers:
+        held = cdiv(vectors, min(team, block // inner) * cluster) * vector * sums
+        if held > T.sum_registers * T.largest_block // block:
             return length_cut
     elif not graph.reread:
         if length * inner > T.single_pass_length * max(gpu.cluster, 2):

@@ -120,6 +120,15 @@ def product(a: Node, b: Operand) -> Node:
     return apply("mul", a, b, param="unrounded")
 
 
+def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
+    """The coefficients start with the constant one."""
+    *lower, top = coefficients
+    result = top if isinstance(top, Node) else constant(top, x.dtype)
+    for coefficient in reversed(lower):
+        result = result * x + coefficient
+    return result
+
+
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """Everything that `roots` need, arguments first. Nothing behind a `known` node is listed."""
     order: dict[Node, None] = {}

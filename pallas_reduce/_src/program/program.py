@@ -118,6 +118,14 @@ def _elementwise(name: str, args: list[Node], dtype: np.dtype, params: Any) -> N
             return chosen
         case "square" | "integer_pow":
             return _power(args[0], params.get("y", 2))
+        case "one_minus_square":
+            return (1 - args[0]) * (args[0] + 1)
+        case "polynomial":
+            return nodes.polynomial(args[0], args[1:])
+        case "fma" | "fmuladd":
+            return args[0] * args[1] + args[2]
+        case "log2":
+            return nodes.apply("log", args[0]) / float(np.log(2))
         case "clamp":
             return nodes.apply("min", nodes.apply("max", args[1], args[0]), args[2])
         case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:

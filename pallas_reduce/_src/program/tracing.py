@@ -20,10 +20,10 @@ RELABELS = frozenset(
 )
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
-    clamp complex conj convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow real rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan
-    tanh xor""".split()
+    clamp complex conj convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor fma
+    fmuladd ge gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg
+    not one_minus_square or polynomial pow real rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split()
 )
 _REDUCTIONS = {
     "reduce_max": monoids.MAX,

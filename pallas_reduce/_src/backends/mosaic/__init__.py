@@ -8,28 +8,25 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends import xla
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
 from pallas_reduce._src.plan.hardware import OLDEST_COMPUTE_CAPABILITY, Gpu
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.schedules import Finish, GpuPlan, Kernel
-from pallas_reduce._src.program import machine, nodes
+from pallas_reduce._src.program import nodes
 from pallas_reduce._src.program.nodes import Node
 
 _OLDEST_JAX = (0, 11, 2)
 
 
-def objection(problem: Problem, gpu: Gpu) -> str | None:
-    """Why this back end cannot run a collapsed problem."""
+def unavailable(gpu: Gpu) -> str | None:
+    """Why this back end cannot run anything on a GPU."""
     if compat.JAX_VERSION < _OLDEST_JAX:
         return "Mosaic GPU needs jax 0.11.2 or later"
     if gpu.compute_capability < OLDEST_COMPUTE_CAPABILITY:
         return f"{gpu.name} is older than Ampere"
-    for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
-        if dtypes.bits(x.dtype) < 8 and (problem.is_columnar or not x.is_row or shape[-1] % 2):
-            return f"{x.dtype.name} operands need an even length along a reduced last axis"
-    return machine.objection(problem.graph)
+    return None
 
 
 def _finish_atomically(

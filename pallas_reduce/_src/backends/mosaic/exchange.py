@@ -21,13 +21,17 @@ def _masks(first: int, count: int) -> list[int]:
 
 
 def _write(place: Address, pitch: int, scalars: Sequence[Value], guard: Value) -> None:
-    for i, word in enumerate(word for x in scalars for word in words.of(x)):
+    """Constants are the same in every thread, so they do not travel."""
+    for i, word in enumerate(word for x in scalars if x.constant is None for word in words.of(x)):
         instructions.store(place + i * pitch, 4, [word], guard)
 
 
 def _read(place: Address, pitch: int, like: Sequence[Value]) -> list[Value]:
     scalars = []
     for x in like:
+        if x.constant is not None:
+            scalars.append(x)
+            continue
         count = max(x.dtype.itemsize // 4, 1)
         packet = [instructions.load(place + i * pitch, 4)[0] for i in range(count)]
         scalars.append(words.element(packet, 0, x.dtype))

@@ -181,7 +181,8 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
                 folded = _FOLDED[op](a.constant, b.constant)
             return constant(folded, folded.dtype)
     if a.dtype.kind == "f":
-        return None
+        is_exact = op == "div" and b.constant is not None and b.constant >= 1
+        return a * (1 / b.constant) if is_exact and np.frexp(b.constant)[0] == 0.5 else None
     for x, y in ((a, b), (b, a)):
         if y.equals(0) and op in ("add", "or", "mul", "and"):
             return x if op in ("add", "or") else y

@@ -1,0 +1,94 @@
+"""The command line of the benchmarks."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import pathlib
+import re
+import sys
+
+# With glibc's defaults, large temporaries are faulted in at every call, which flatters whoever has
+# fewer of them. These keep freed memory, and must be set before the process starts.
+_WARM_ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+}
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument(
+        "mode", nargs="?", default="timed", choices=["timed", "static", "plot"],
+        help="time on this device (default), count for an H100, or redraw a saved run",
+    )  # fmt: skip
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    parser.add_argument(
+        "--out",
+        type=pathlib.Path,
+        default=os.environ.get("OUT", "results"),
+        help="the folder for the JSON and the plot",
+    )
+    parser.add_argument("--seconds", type=float, default=0.4, help="timing per case and direction")
+    parser.add_argument(
+        "--limit", type=float, default=3600, help="start no case after this many seconds"
+    )
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument(
+        "--gpu-cases", type=int, metavar="BYTES", help="the GPU's cases at this size, on any device"
+    )
+    return parser.parse_args()
+
+
+def _timed(args: argparse.Namespace, saved: pathlib.Path) -> int:
+    import jax
+
+    import pallas_reduce as pr
+    from benchmarks import timed
+
+    cases = timed.cpu_cases() if jax.default_backend() == "cpu" else timed.gpu_cases()
+    cases = timed.gpu_cases(args.gpu_cases) if args.gpu_cases else cases
+    chosen = [case for case in cases if re.search(args.only, str(case))]
+    if not chosen:
+        sys.exit(f"--only: no case matches {args.only!r}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    with pr.use_backend(args.backend):
+        report = timed.run(
+            chosen, args.seconds, args.limit, lambda r: saved.write_text(json.dumps(r))
+        )
+    print(f"Wrote {saved}: {len(report['failed'])} failed, {len(report['not_run'])} not run.")
+    return 1 if report["failed"] else 0
+
+
+def main() -> int:
+    args, status = _parse(), 0
+    if args.mode == "static":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        from benchmarks import static
+
+        return static.main([args.only])
+    saved = args.out / "timed.json"
+    if args.mode == "timed":
+        if not _WARM_ALLOCATOR.keys() <= os.environ.keys():
+            # JAX would otherwise take most of a GPU's memory, and leave torch none.
+            shared_gpu = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.6"}
+            os.execve(
+                sys.executable,
+                [sys.executable, *sys.orig_argv[1:]],
+                shared_gpu | _WARM_ALLOCATOR | dict(os.environ),
+            )
+        status = _timed(args, saved)
+    if importlib.util.find_spec("matplotlib") is None:
+        print("No plot: install matplotlib, then run `python -m benchmarks plot`.")
+        return status
+    from benchmarks import plot
+
+    plot.draw(json.loads(saved.read_text()), saved.with_suffix(".png"))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

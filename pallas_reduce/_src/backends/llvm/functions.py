@@ -1,0 +1,141 @@
+"""exp, log, tanh, erf and their relatives as plain arithmetic, which LLVM can keep in vectors.
+
+Each polynomial interpolates its function at Chebyshev points. float32 results are within a few
+units in the last place, and results below about twice the smallest normal number are flushed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
+from pallas_reduce._src.program import nodes
+from pallas_reduce._src.program.nodes import Node, apply, convert, polynomial, select
+
+# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+_LN2_HIGH = {FLOAT32: 355 / 512, FLOAT64: 2977044471 / 2**32}
+_LN2_LOW = {FLOAT32: math.log(2) - 355 / 512, FLOAT64: 1.9082149292705877e-10}
+
+
+@functools.cache
+def _fit(fn: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(fn), degree, domain=[low, high])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def _bits(x: Node) -> Node:
+    return apply("bitcast", x, dtype=np.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def _clamp(x: Node, low: float, high: float) -> Node:
+    """In this form NaN passes through, and each side is one instruction."""
+    x = select(x < low, low, x)
+    return select(x > high, high, x)
+
+
+def _expm1_over_r(r: float) -> float:
+    return (math.expm1(r) - r) / r**2
+
+
+def _reduced(x: Node) -> tuple[Node, Node]:
+    """(h, q) with exp(x) = 2 * h * (1 + q). Halving the power of two keeps it finite at the top."""
+    info = np.finfo(x.dtype)
+    x = _clamp(x, (info.minexp - 0.4) * math.log(2), (info.maxexp + 0.4) * math.log(2))
+    # Adding this rounds to an integer, and leaves h's exponent in the lowest bits.
+    magic = 1.5 * 2.0**info.nmant + info.maxexp - 2
+    biased = x * math.log2(math.e) + magic
+    k = biased - magic
+    r = (x - k * _LN2_HIGH[x.dtype]) - k * _LN2_LOW[x.dtype]
+    if x.dtype == FLOAT32:
+        series = _fit(_expm1_over_r, -0.347, 0.347, 3)
+    else:
+        series = [1 / math.factorial(i) for i in range(2, 14)]
+    half = apply("bitcast", apply("shift_left", _bits(biased), info.nmant), dtype=x.dtype)
+    return half, polynomial(r, [1, *series]) * r
+
+
+def _exp(x: Node) -> Node:
+    half, q = _reduced(x)
+    return (q * 2 + 2) * half
+
+
+def _expm1(x: Node) -> Node:
+    half, q = _reduced(x)
+    return select(apply("eq", x, 0), x, (half * q + (half - 0.5)) * 2)
+
+
+def _tanh(x: Node) -> Node:
+    grown = _expm1(_clamp(x, -20, 20) * 2)
+    return grown / (grown + 2)
+
+
+def _log(x: Node) -> Node:
+    info = np.finfo(x.dtype)
+    # x = 2**k * m, with m between the square roots of 1/2 and 2.
+    root = int(x.dtype.type(math.sqrt(0.5)).view(f"i{x.dtype.itemsize}"))
+    k = apply("shift_right_arithmetic", _bits(x) - root, info.nmant)
+    m = apply("bitcast", _bits(x) - apply("shift_left", k, info.nmant), dtype=x.dtype)
+    s, terms = (m - 1) / (m + 1), 5 if x.dtype == FLOAT32 else 11
+    log = s * polynomial(s * s, [2 / (2 * i + 1) for i in range(terms)])
+    log = convert(convert(k, np.dtype("int32")), x.dtype) * math.log(2) + log
+    special = select(x < 0, nodes.constant(np.nan, x.dtype), -np.inf)
+    return select(x < float(info.tiny), special, select(x < np.inf, log, x))
+
+
+def _log1p(x: Node) -> Node:
+    u = x + 1
+    # What the sum rounded away, to first order.
+    return select((u > 0) & (u < np.inf), _log(u) - ((u - 1) - x) / u, _log(u))
+
+
+def _scaled_erfc(t: float) -> float:
+    x = 2 / (t + 0.5) - 2
+    return math.erfc(x) * math.exp(x * x) / (t + 0.5)
+
+
+def _erfc_of_positive(x: Node) -> Node:
+    x = select(x > 10, 10, x)
+    t = 1 / (x * 0.5 + 1)
+    return _exp(-(x * x)) * (t * polynomial(t - 0.5, _fit(_scaled_erfc, -0.34, 0.5, 9)))
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _erf(x: Node) -> Node:
+    far = 1 - _erfc_of_positive(abs(x))
+    near = x * polynomial(x * x, _fit(_erf_over_x, 0, 1, 6))
+    return select(abs(x) < 1, near, select(x < 0, -far, far))
+
+
+def _erfc(x: Node) -> Node:
+    tail = _erfc_of_positive(abs(x))
+    return select(x < 0, 2 - tail, tail)
+
+
+_ANY_WIDTH: dict[str, Callable[[Node], Node]] = {
+    "exp": _exp,
+    "exp2": lambda x: _exp(x * math.log(2)),
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+}
+_FORMULAS = {FLOAT32: _ANY_WIDTH | {"erf": _erf, "erfc": _erfc}, FLOAT64: _ANY_WIDTH}
+
+
+def has_formula(x: Node) -> bool:
+    return x.op in _FORMULAS.get(x.dtype, ())
+
+
+@functools.cache
+def formula(op: str, dtype: np.dtype) -> tuple[Node, list[Node]]:
+    """The argument, and the steps from it to the result, which is the last."""
+    argument = nodes.placeholder("argument", dtype, is_row=True)
+    return argument, nodes.walk([_FORMULAS[dtype][op](argument)])

@@ -1,0 +1,136 @@
+"""The FFI handler, which shares a kernel's chunks among XLA's own threads.
+
+Nobody waits. The caller works too, helpers claim chunks as they come, and whoever finishes the
+last chunk completes the call's future. So a busy or one-thread pool cannot deadlock.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from llvmlite import ir
+
+from pallas_reduce._src.backends.llvm import layout
+from pallas_reduce._src.backends.llvm.vectors import INDEX, POINTER, WORD, Builder, Value
+
+NAME = "handler"
+_NULL = POINTER(None)
+# A job's 64-bit words. The buffers' addresses follow them.
+_CHUNKS, _WORKERS, _CLAIMED, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(9)
+
+
+def _pointer(b: Builder, base: Value, offset: int) -> Value:
+    return b.load(b.at(base, offset), typ=POINTER)
+
+
+def _word(b: Builder, job: Value, slot: int) -> Value:
+    return b.load(b.at(job, slot, 8), typ=INDEX, align=4)
+
+
+def _bump(b: Builder, job: Value, slot: int) -> Value:
+    """Adds one, and returns the count before."""
+    return b.atomic_rmw("add", b.at(job, slot, 8), INDEX(1), "acq_rel")
+
+
+def _is_last(b: Builder, job: Value, counter: int, total: Value) -> Value:
+    return b.icmp_signed("==", b.add(_bump(b, job, counter), INDEX(1)), total)
+
+
+def _call_xla(b: Builder, api: Value, name: str, **fields: Value) -> tuple[Value, Value]:
+    """Returns the error, and the arguments, in which a function may leave a result."""
+    structure = layout.ARGUMENTS[name]
+    size = ctypes.sizeof(structure)
+    arguments = b.reserve(INDEX, size // 8)
+    for field, value in {"struct_size": INDEX(size), "extension_start": _NULL, **fields}.items():
+        b.store(value, b.at(arguments, getattr(structure, field).offset))
+    entry = b.at(api, getattr(layout.Api, f"XLA_FFI_{name}").offset)
+    function = b.load(entry, typ=ir.FunctionType(POINTER, [POINTER]).as_pointer())
+    return b.call(function, [arguments]), arguments
+
+
+def _define_work(module: Any, chunk: Any) -> Any:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "work")
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    b, (job,) = Builder(function), function.args
+    chunks, workers, worker = (
+        _word(b, job, _CHUNKS),
+        _word(b, job, _WORKERS),
+        _bump(b, job, _JOINED),
+    )
+    claim = b.append_basic_block()
+    b.branch(claim)
+    b.position_at_end(claim)
+    number = _bump(b, job, _CLAIMED)
+    with b.if_then(b.icmp_signed("<", number, chunks)):
+        b.call(chunk, [b.at(job, _BUFFERS, 8), number, worker])
+        with b.if_then(_is_last(b, job, _FINISHED, chunks)):
+            future = _pointer(b, job, 8 * _FUTURE)
+            _call_xla(b, _pointer(b, job, 8 * _API), "Future_SetAvailable", future=future)
+        b.branch(claim)
+    # A late helper outlives the call. It touches only the job, which the last one out frees.
+    with b.if_then(_is_last(b, job, _LEFT, workers)):
+        b.external("free", ir.VoidType(), [job])
+    b.ret_void()
+    return function
+
+
+def _answer_handshake(b: Builder, frame: Value) -> None:
+    extension = _pointer(b, frame, layout.CallFrame.extension_start.offset)
+    with b.if_then(b.icmp_unsigned("!=", extension, _NULL)):
+        kind = b.load(b.at(extension, layout.Extension.type.offset), typ=WORD)
+        with b.if_then(b.icmp_signed("==", kind, WORD(layout.METADATA_EXTENSION))):
+            metadata = _pointer(b, extension, layout.MetadataExtension.metadata.offset)
+            version = b.at(metadata, layout.Metadata.api_version.offset)
+            values = INDEX(ctypes.sizeof(layout.Version)), _NULL, *map(WORD, layout.VERSION)
+            for (field, _), value in zip(layout.Version._fields_, values, strict=True):
+                b.store(value, b.at(version, getattr(layout.Version, field).offset))
+            b.store(WORD(0), b.at(metadata, layout.Metadata.traits.offset))
+            b.ret(_NULL)
+
+
+def define_handler(module: Any, chunk: Any, operands: int, results: int) -> None:
+    """The first operand is the kernel's table, which starts with the chunks and the workers."""
+    work = _define_work(module, chunk)
+    function = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), NAME)
+    b, (frame,) = Builder(function), function.args
+    _answer_handshake(b, frame)
+
+    addresses = []
+    for offset, count in (
+        (layout.CallFrame.args.offset + layout.Args.args.offset, operands),
+        (layout.CallFrame.rets.offset + layout.Rets.rets.offset, results),
+    ):
+        buffers = [_pointer(b, _pointer(b, frame, offset), 8 * i) for i in range(count)]
+        addresses += [_pointer(b, buffer, layout.Buffer.data.offset) for buffer in buffers]
+    chunks, workers = _word(b, addresses[0], _CHUNKS), _word(b, addresses[0], _WORKERS)
+
+    with b.if_then(b.icmp_signed(">", workers, INDEX(1))):
+        job = b.external("calloc", POINTER, [INDEX(_BUFFERS + len(addresses)), INDEX(8)])
+        with b.if_then(b.icmp_unsigned("!=", job, _NULL)):
+            api, context = (
+                _pointer(b, frame, f.offset) for f in (layout.CallFrame.api, layout.CallFrame.ctx)
+            )
+            _, created = _call_xla(b, api, "Future_Create", future=_NULL)
+            future = _pointer(b, created, layout.ARGUMENTS["Future_Create"].future.offset)
+            b.store(future, b.at(frame, layout.CallFrame.future.offset))
+            words = {_CHUNKS: chunks, _WORKERS: workers, _API: api, _FUTURE: future}
+            for slot, value in (words | dict(enumerate(addresses, _BUFFERS))).items():
+                b.store(value, b.at(job, slot, 8))
+            with b.loop(1, workers):
+                error, _ = _call_xla(
+                    b, api, "ThreadPool_Schedule", ctx=context, task=work, data=job
+                )
+                with b.if_then(b.icmp_unsigned("!=", error, _NULL)):  # There is no pool.
+                    _call_xla(b, api, "Error_Destroy", error=error)
+                    _bump(b, job, _LEFT)
+            b.call(work, [job])
+            b.ret(_NULL)
+
+    alone = b.reserve(POINTER, len(addresses))
+    for i, address in enumerate(addresses):
+        b.store(address, b.at(alone, i, 8))
+    with b.loop(0, chunks) as number:
+        b.call(chunk, [alone, number, INDEX(0)])
+    b.ret(_NULL)

@@ -1,0 +1,148 @@
+"""One item of work: what the loops over a row and over a tile of columns have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.llvm.vectors import INDEX, Builder, Value, index, splat
+from pallas_reduce._src.plan.problem import Shape, strides
+from pallas_reduce._src.program import monoids, nodes
+from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.program.nodes import Node
+
+Coordinates = dict[int, Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """An array from the item's first element on. Strides cover the dimensions within an item."""
+
+    base: Value
+    start: Value
+    strides: dict[int, int]
+    dtype: np.dtype
+    is_summed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """`extents` are the item's sizes along the reduced dimensions, and the last one if it is kept."""
+
+    b: Builder
+    graph: Graph
+    operands: dict[Node, View]
+    results: list[View]
+    extents: dict[int, int]
+    row_shape: Shape
+    first_position: Value
+    lanes: int
+    writes_scalars: Value
+    scratch: Value
+
+    @property
+    def last(self) -> int:
+        return len(self.row_shape) - 1
+
+    def offset(self, start: Value, steps: dict[int, int], at: Coordinates) -> Value:
+        for d, coordinate in at.items():
+            start = self.b.plus(start, coordinate, steps[d]) if steps[d] else start
+        return start
+
+    def load(self, view: View, at: Coordinates, width: int) -> Value:
+        offset, spans = self.offset(view.start, view.strides, at), view.strides[self.last]
+        return self.b.spread(
+            self.b.read(view.base, offset, view.dtype, width if spans else 1), width
+        )
+
+    def store(self, view: View, at: Coordinates, x: Value) -> None:
+        offset = self.offset(view.start, view.strides, at)
+        if view.is_summed:
+            if not view.strides[self.last]:
+                x = self.across_lanes(monoids.SUM, x, view.dtype)
+            before = self.b.read(view.base, offset, view.dtype, x.type.count)
+            x = self.b.operate("add", view.dtype, before, x)
+        self.b.write(x, view.base, offset, view.dtype)
+
+    def identity(self, monoid: monoids.Monoid, dtype: np.dtype, width: int) -> Value:
+        return splat(monoid.identity(dtype)[0], dtype, width)
+
+    def padded(self, monoid: monoids.Monoid, x: Value, dtype: np.dtype, width: int) -> Value:
+        count = x.type.count
+        if count == width:
+            return x
+        return self.b.pick(
+            x, [min(i, count) for i in range(width)], self.identity(monoid, dtype, count)
+        )
+
+    def combine(self, monoid: monoids.Monoid, dtype: np.dtype, total: Value, x: Value) -> Value:
+        if monoid is monoids.PEAK:  # One instruction, where a true maximum takes five on x86.
+            return self.b.select(self.b.operate("gt", dtype, total, x), total, x)
+        assert monoid.combine
+        return self.b.operate(monoid.combine, dtype, total, x)
+
+    def across_lanes(self, monoid: monoids.Monoid, x: Value, dtype: np.dtype) -> Value:
+        x = self.padded(monoid, x, dtype, 1 << (x.type.count - 1).bit_length())
+        while half := x.type.count // 2:
+            halves = self.b.pick(x, range(half)), self.b.pick(x, range(half, 2 * half))
+            x = self.combine(monoid, dtype, *halves)
+        return x
+
+    def positions(self, at: Coordinates, dtype: np.dtype, width: int) -> Value:
+        steps = dict(enumerate(strides(self.row_shape)))
+        first = self.b.bitcast(self.offset(self.first_position, steps, at), ir.VectorType(INDEX, 1))
+        first = self.b.spread(self.b.convert(first, dtypes.INT64, dtype), width)
+        return self.b.add(
+            first, ir.Constant(first.type, [i * steps[self.last] for i in range(width)])
+        )
+
+    def evaluate(
+        self, roots: Sequence[Node], env: dict[Node, Value], at: Coordinates, width: int
+    ) -> list[Value]:
+        """Adds `roots`, and all that they need, to `env`. All of them have `width` lanes."""
+        for x in nodes.walk(roots, env):
+            if x in env:
+                continue
+            if x.op == "input":
+                env[x] = self.load(self.operands[x], at, width)
+            elif x.op == "iota":
+                env[x] = self.positions(at, x.dtype, width)
+            elif x.op == "field":
+                env[x] = env[x.args[0]]
+            else:
+                env[x] = self.b.compute(x, [env[arg] for arg in x.args], width)
+        return [env[root] for root in roots]
+
+    def scalars_of(self, roots: Sequence[Node], known: Sequence[Node] = ()) -> list[Node]:
+        """The scalars that a sweep for `roots` reads."""
+        stops = {*known, *(x for x in self.graph.nodes if not x.is_row)}
+        return [x for x in nodes.walk(roots, stops) if not x.is_row and x.op != "constant"]
+
+    @contextlib.contextmanager
+    def nested(self, dims: Sequence[int]) -> Iterator[Coordinates]:
+        with contextlib.ExitStack() as loops:
+            yield {d: loops.enter_context(self.b.loop(0, self.extents[d])) for d in dims}
+
+    def along_last(self, at: Coordinates, visit: Callable[[Coordinates, int], None]) -> None:
+        """Whole vectors, then the tail as the same code on a narrower vector: there are no masks."""
+        whole, tail = divmod(self.extents[self.last], self.lanes)
+        if whole:
+            with self.b.loop(0, whole * self.lanes, self.lanes) as j:
+                visit(at | {self.last: j}, self.lanes)
+        if tail:
+            visit(at | {self.last: index(whole * self.lanes)}, tail)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents.values())
+
+    def outputs(self, *, rows: bool) -> tuple[list[Node], list[View]]:
+        pairs = zip(self.graph.outputs, self.results, strict=True)
+        chosen = [(y.value, view) for y, view in pairs if y.is_row == rows]
+        return [value for value, _ in chosen], [view for _, view in chosen]

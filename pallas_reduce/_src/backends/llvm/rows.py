@@ -1,0 +1,118 @@
+"""A row whose last dimension is reduced: one vector loop per stage, and one for the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pallas_reduce._src.backends.llvm.item import Coordinates, Item, View
+from pallas_reduce._src.backends.llvm.vectors import INDEX, Value, index
+from pallas_reduce._src.plan.problem import strides
+from pallas_reduce._src.program import monoids, nodes
+from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.program.nodes import Node
+
+_CHEAP = frozenset(
+    "abs add and bitcast convert eq ge gt input iota le lt max min mul narrow ne neg or select sub xor".split()
+)
+# A lane adds this many terms before they join its total, which bounds the rounding error.
+_BLOCK = 64
+
+
+def kept_between_sweeps(graph: Graph) -> list[Node]:
+    """Costly rows that two sweeps need, such as softmax's exponentials. They wait in the cache."""
+    scalars = {x for x in graph.nodes if not x.is_row}
+    computed: set[Node] = set()
+    kept: dict[Node, None] = {}
+    for roots in graph.passes:
+        reached = nodes.walk(roots, scalars | computed)
+        kept.update((x, None) for x in reached if x in computed)
+        computed.update(x for x in reached if x.is_row and x.op not in _CHEAP)
+    return list(kept)
+
+
+class _Row:
+    def __init__(self, item: Item) -> None:
+        self.item, self.b = item, item.b
+        self.scalars: dict[Node, Value] = {}
+        steps = dict(zip(item.extents, strides(list(item.extents.values())), strict=True))
+        self.slots = {
+            x: View(
+                self.b.at(item.scratch, 8 * i * item.size),
+                index(0),
+                steps | {item.last: 1},
+                x.dtype,
+            )
+            for i, x in enumerate(kept_between_sweeps(item.graph))
+        }
+        self.waiting: list[Node] = []
+
+    def sweep(self, roots: Sequence[Node], use: Callable[[Coordinates, list[Value]], None]) -> None:
+        item = self.item
+        scalars = item.scalars_of(roots, self.waiting)
+        item.evaluate(scalars, self.scalars, {}, 1)
+        needed = nodes.walk(roots, {*scalars, *self.waiting})
+        fresh = [x for x in needed if x in self.slots and x not in self.waiting]
+
+        def visit(at: Coordinates, width: int) -> None:
+            env = {x: self.b.spread(self.scalars[x], width) for x in scalars}
+            env |= {x: item.load(self.slots[x], at, width) for x in self.waiting if x in needed}
+            use(at, item.evaluate(roots, env, at, width))
+            for x in fresh:
+                item.store(self.slots[x], at, env[x])
+
+        with item.nested(list(item.extents)[:-1]) as at:
+            item.along_last(at, visit)
+        self.waiting += fresh
+
+    def _variable(self, start: Value) -> Value:
+        slot = self.b.reserve(start.type)
+        self.b.store(start, slot)
+        return slot
+
+    def fold(self, stage: Sequence[Node]) -> None:
+        item, b = self.item, self.b
+        starts = {x: item.identity(x.param, x.dtype, item.lanes) for x in stage}
+        partials = {x: self._variable(start) for x, start in starts.items()}
+        is_long = item.size > 2 * _BLOCK * min(item.lanes, item.extents[item.last])
+        blocked = [x for x in stage if is_long and x.param is monoids.SUM and x.dtype.kind == "f"]
+        totals, steps = {x: self._variable(starts[x]) for x in blocked}, self._variable(INDEX(0))
+
+        def add(slot: Value, x: Node, term: Value) -> Value:
+            total = item.combine(x.param, x.dtype, b.load(slot, typ=term.type), term)
+            b.store(total, slot)
+            return total
+
+        def accumulate(_: Coordinates, terms: list[Value]) -> None:
+            for x, term in zip(stage, terms, strict=True):
+                add(partials[x], x, item.padded(x.param, term, x.dtype, item.lanes))
+            if blocked:
+                count = b.add(b.load(steps, typ=INDEX), INDEX(1))
+                b.store(count, steps)
+                is_full = b.icmp_unsigned("==", b.urem(count, INDEX(_BLOCK)), INDEX(0))
+                with b.if_then(is_full, likely=False):
+                    for x in blocked:
+                        add(totals[x], x, b.load(partials[x], typ=starts[x].type))
+                        b.store(starts[x], partials[x])
+
+        self.sweep([x.args[0] for x in stage], accumulate)
+        for x in stage:
+            lanes = b.load(partials[x], typ=starts[x].type)
+            lanes = add(totals[x], x, lanes) if x in blocked else lanes
+            self.scalars[x] = item.across_lanes(x.param, lanes, x.dtype)
+
+
+def emit(item: Item) -> None:
+    row = _Row(item)
+    for stage in item.graph.stages:
+        row.fold(stage)
+
+    def store(views: Sequence[View], at: Coordinates, values: list[Value]) -> None:
+        for view, value in zip(views, values, strict=True):
+            item.store(view, at, value)
+
+    roots, views = item.outputs(rows=True)
+    if roots:
+        row.sweep(roots, lambda at, values: store(views, at, values))
+    scalars, scalar_views = item.outputs(rows=False)
+    with item.b.if_then(item.writes_scalars):
+        store(scalar_views, {}, item.evaluate(scalars, row.scalars, {}, 1))

@@ -1,0 +1,249 @@
+"""Vector arithmetic, memory access and loops, on top of llvmlite's builder."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.llvm import functions
+from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT32, UINT32
+from pallas_reduce._src.program.nodes import Node
+
+Value = Any
+BYTE, WORD, INDEX, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
+
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# For floats, signed integers and unsigned ones.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "and": ("and_",) * 3,
+    "or": ("or_",) * 3,
+    "xor": ("xor",) * 3,
+    "shift_left": ("shl",) * 3,
+    "shift_right_logical": ("lshr",) * 3,
+    "shift_right_arithmetic": ("ashr",) * 3,
+    "neg": ("fneg",),
+}
+_INTRINSICS = {
+    "max": ("maximum", "smax", "umax"),
+    "min": ("minimum", "smin", "umin"),
+    "abs": ("fabs",),
+    "sqrt": ("sqrt",),
+    "floor": ("floor",),
+    "ceil": ("ceil",),
+    "round_even": ("rint",),
+}
+
+
+def is_vectorized(x: Node) -> bool:
+    """Anything else calls the C library once per lane."""
+    structural = "bitcast constant convert field fold input iota narrow select".split()
+    known = x.op in (*structural, *_COMPARISONS, *_INSTRUCTIONS, *_INTRINSICS)
+    return functions.has_formula(x) or (known and not (x.op == "rem" and x.dtype.kind == "f"))
+
+
+def element_type(dtype: np.dtype) -> Any:
+    floats = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+    return floats.get(dtype.name) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+
+
+def index(number: Value | int) -> Value:
+    return INDEX(number) if isinstance(number, int) else number
+
+
+class _Splat(ir.Constant):
+    """llvmlite would spell out every lane, which takes longer than compiling the result."""
+
+    def __init__(self, vector: Any, text: str) -> None:
+        self.type, self.constant = vector, text
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.type.element} {self.constant})"
+
+
+def splat(number: Any, dtype: np.dtype, width: int) -> Value:
+    element, number = element_type(dtype), np.asarray(number).astype(dtype)
+    if dtype.kind == "f":
+        text = "0x" + struct.pack(">d", float(number)).hex()
+    else:
+        text = str(int(number.view(f"i{dtype.itemsize}")))
+    return _Splat(ir.VectorType(element, width), text)
+
+
+def _mangled(vector: Any) -> str:
+    name = {"float": "f32", "double": "f64"}.get(str(vector.element), str(vector.element))
+    return f"v{vector.count}{name}"
+
+
+class Builder(ir.IRBuilder):
+    """Every value of a program is a vector here. A per-row scalar has one lane."""
+
+    def __init__(self, function: Any) -> None:
+        self.entry = ir.IRBuilder(function.append_basic_block("entry"))
+        super().__init__(function.append_basic_block("start"))
+        self.entry.position_before(self.entry.branch(self.block))
+
+    def reserve(self, kind: Any, count: int = 1) -> Value:
+        """Stack memory. LLVM turns it into registers where it can."""
+        slot = self.entry.alloca(ir.ArrayType(kind, count))
+        slot.type, slot.align = POINTER, 64
+        return slot
+
+    def at(self, base: Value, offset: Value | int, size: int = 1) -> Value:
+        return self.gep(base, [index(offset)], source_etype=ir.IntType(8 * size))
+
+    def plus(self, a: Value | int, b: Value | int, times: Value | int = 1) -> Value:
+        return self.add(index(a), self.mul(index(b), index(times)))
+
+    def external(self, name: str, result: Any, args: Sequence[Value]) -> Value:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, kind, name), args
+        )
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """The body runs at least once."""
+        before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
+        self.branch(body)
+        self.position_at_end(body)
+        counter = self.phi(INDEX)
+        yield counter
+        following = self.add(counter, INDEX(step))
+        counter.add_incoming(index(start), before)
+        counter.add_incoming(following, self.block)
+        self.cbranch(self.icmp_signed("<", following, index(stop)), body, after)
+        self.position_at_end(after)
+
+    def pick(self, x: Value, lanes: Sequence[int], other: Value | None = None) -> Value:
+        mask = ir.Constant(ir.VectorType(WORD, len(lanes)), list(lanes))
+        return self.shuffle_vector(x, x if other is None else other, mask)
+
+    def spread(self, x: Value, width: int) -> Value:
+        return x if x.type.count == width else self.pick(x, [0] * width)
+
+    def _as(self, cast: str, x: Value, dtype: np.dtype) -> Value:
+        return getattr(self, cast)(x, ir.VectorType(element_type(dtype), x.type.count))
+
+    def convert(self, x: Value, source: np.dtype, target: np.dtype) -> Value:
+        wider = target.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f" and target.kind == "f":
+            return self._as("fpext" if wider else "fptrunc", x, target)
+        if source.kind == "f":
+            result = ir.VectorType(element_type(target), x.type.count)
+            name = f"llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat"
+            return self.external(f"{name}.{_mangled(result)}.{_mangled(x.type)}", result, [x])
+        if target.kind == "f":
+            return self._as("sitofp" if source.kind == "i" else "uitofp", x, target)
+        return self._as(("sext" if source.kind == "i" else "zext") if wider else "trunc", x, target)
+
+    def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
+        if dtype != BFLOAT16:
+            return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
+
+        def word(number: int) -> Value:
+            return splat(number, UINT32, x.type.count)
+
+        bits = self._as("bitcast", x, UINT32)
+        nearest_even = self.add(
+            self.add(bits, word(0x7FFF)), self.and_(self.lshr(bits, word(16)), word(1))
+        )
+        kept = self.select(self.fcmp_unordered("uno", x, x), word(0x7FC00000), nearest_even)
+        return self._as("trunc", self.lshr(kept, word(16)), dtype)
+
+    def _from_memory(self, x: Value, dtype: np.dtype) -> Value:
+        if dtype == BOOL:
+            return self.icmp_unsigned("!=", x, splat(0, np.dtype("u1"), x.type.count))
+        if dtype == BFLOAT16:
+            bits = self.shl(self._as("zext", x, UINT32), splat(16, UINT32, x.type.count))
+            return self._as("bitcast", bits, FLOAT32)
+        return self.convert(x, dtype, dtypes.widen(dtype))
+
+    def _nibbles(self, address: Value, dtype: np.dtype, width: int) -> Value:
+        """4-bit values are packed from the low end. Each lane shifts its own to the top and back."""
+        group = 8 if width % 8 == 0 else 2
+        packed = self.load(
+            address, typ=ir.VectorType(ir.IntType(4 * group), width // group), align=1
+        )
+        words = self.pick(self._as("zext", packed, UINT32), [i // group for i in range(width)])
+        raised = self.shl(
+            words, ir.Constant(words.type, [28 - i % group * 4 for i in range(width)])
+        )
+        return (self.ashr if dtypes.is_signed(dtype) else self.lshr)(
+            raised, splat(28, UINT32, width)
+        )
+
+    def read(self, base: Value, offset: Value | int, dtype: np.dtype, width: int) -> Value:
+        """`width` elements from element `offset` on, widened to their register type."""
+        if dtypes.bits(dtype) == 4:
+            return self._nibbles(self.at(base, self.lshr(index(offset), INDEX(1))), dtype, width)
+        kind = ir.VectorType(BYTE if dtype == BOOL else element_type(dtype), width)
+        stored = self.load(self.at(base, offset, dtype.itemsize), typ=kind, align=1)
+        return self._from_memory(stored, dtype)
+
+    def write(self, x: Value, base: Value, offset: Value | int, dtype: np.dtype) -> None:
+        self.store(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), align=1)
+
+    def _narrow(self, x: Value, dtype: np.dtype) -> Value:
+        if dtypes.bits(dtype) == 4:
+            spare = splat(28, UINT32, x.type.count)
+            return (self.ashr if dtypes.is_signed(dtype) else self.lshr)(self.shl(x, spare), spare)
+        return self._from_memory(self._to_memory(x, dtype), dtype)
+
+    def _per_lane(self, op: str, dtype: np.dtype, args: Sequence[Value]) -> Value:
+        result, name = args[0], op + "f" * (dtype == FLOAT32)
+        for lane in map(WORD, range(result.type.count)):
+            value = self.external(
+                name, result.type.element, [self.extract_element(x, lane) for x in args]
+            )
+            result = self.insert_element(result, value, lane)
+        return result
+
+    def operate(self, op: str, dtype: np.dtype, *args: Value, fuses: bool = False) -> Value:
+        """An operation on values of `dtype`. A product and a sum that both `fuse` may become one."""
+        kind = {"f": 0, "i": 1}.get(dtype.kind, 2)
+        if op in _COMPARISONS:
+            floats = self.fcmp_unordered if op == "ne" else self.fcmp_ordered
+            return (floats, self.icmp_signed, self.icmp_unsigned)[kind](_COMPARISONS[op], *args)
+        if op in _INSTRUCTIONS:
+            fuses = kind == 0 and (fuses or op in ("add", "sub"))
+            return getattr(self, _INSTRUCTIONS[op][kind])(
+                *args, **({"flags": ["contract"]} if fuses else {})
+            )
+        if op in _INTRINSICS:
+            return self.external(
+                f"llvm.{_INTRINSICS[op][kind]}.{_mangled(args[0].type)}", args[0].type, args
+            )
+        return self._per_lane(op, dtype, args)
+
+    def compute(self, x: Node, args: Sequence[Value], width: int, *, fuses: bool = False) -> Value:
+        match x.op:
+            case "constant":
+                return splat(x.param, x.dtype, width)
+            case "select":
+                return self.select(*args)
+            case "convert":
+                return self.convert(args[0], x.args[0].dtype, x.dtype)
+            case "bitcast":
+                return self._as("bitcast", args[0], x.dtype)
+            case "narrow":
+                return self._narrow(args[0], x.param)
+        if not functions.has_formula(x):
+            return self.operate(x.op, x.args[0].dtype, *args, fuses=fuses or x.param == "unrounded")
+        argument, steps = functions.formula(x.op, x.dtype)
+        env = {argument: args[0]}
+        for step in steps:
+            if step not in env:
+                operands = [env[arg] for arg in step.args]
+                env[step] = self.compute(step, operands, width, fuses=step is not steps[-1])
+        return env[steps[-1]]

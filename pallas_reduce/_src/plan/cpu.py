@@ -1,0 +1,83 @@
+"""The CPU planner: vector widths, pieces and chunks.
+
+What fixes the order of a reduction depends on the program and the row alone. How rows are dealt
+out depends on the shape alone, and never on the number of threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pallas_reduce._src.plan.problem import Problem, cdiv, next_power_of_two
+
+# Several registers wide on any host, which is all the unrolling that the loops need.
+_LANES = 32
+_LANES_WITH_MANY_FOLDS = 16
+# A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
+_LONGEST_ROW, _ROW_PIECE = 2**17, 2**15
+# Columns are folded in tiles whose states stay in L1. Their sums are not blocked, so this length
+# also bounds the rounding error.
+_LONGEST_COLUMN, _COLUMN_TILE = 256, 512
+# Handing work to another thread costs about as much as this many elements.
+_CHUNK_ELEMENTS = 2**16
+_MOST_CHUNKS = 256
+# With summed results, each chunk has a partial sum: of enough rows to stay a small share of the
+# traffic, and of few enough to bound the rounding error.
+_FEWEST_SUMMED, _MOST_SUMMED, _SUMMING_CHUNKS = 16, 256, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuPlan:
+    """An item of work is a row, or a tile of columns, or one piece of either.
+
+    Attributes:
+      tile: the adjacent columns in an item, or 0 for rows along the last axis.
+      axis: the reduced dimension that pieces cut.
+      piece: their extent along it, or 0 if rows are whole.
+      chunks: the runs of items that threads claim.
+    """
+
+    lanes: int
+    tile: int
+    axis: int
+    piece: int
+    pieces: int
+    items: int
+    chunks: int
+    passes: int
+
+    @property
+    def schedule(self) -> str:
+        return "split" if self.piece else "column" if self.tile else "row"
+
+    def __str__(self) -> str:
+        pieces = f", {self.pieces} pieces" * (self.pieces > 1)
+        return f"vectors of {self.lanes}, {self.chunks} chunks{pieces}"
+
+
+def _chunks(problem: Problem, items: int) -> int:
+    chunks = min(problem.size // _CHUNK_ELEMENTS, _MOST_CHUNKS)
+    summed = [math.prod(s) for s, dims in zip(problem.results, problem.summed, strict=True) if dims]
+    if summed:
+        terms = problem.size // max(summed)
+        chunks = min(chunks, terms // _FEWEST_SUMMED, _SUMMING_CHUNKS)
+        chunks = max(chunks, terms // _MOST_SUMMED if max(summed) > 1 else items // _MOST_SUMMED)
+    return max(min(chunks, items), 1)
+
+
+def plan_for_cpu(problem: Problem) -> CpuPlan:
+    """Plans a collapsed problem that is not empty."""
+    graph, shape, length = problem.graph, problem.shape, problem.length
+    tile = min(shape[-1], _COLUMN_TILE) if problem.is_columnar else 0
+    crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
+    lanes = min(_LANES_WITH_MANY_FOLDS if crowded or tile else _LANES, next_power_of_two(shape[-1]))
+
+    axis = max(problem.axes, key=shape.__getitem__, default=0)
+    longest, target = (_LONGEST_COLUMN,) * 2 if tile else (_LONGEST_ROW, _ROW_PIECE)
+    piece = max(target * shape[axis] // length, 1) if length > longest else 0
+    pieces = cdiv(shape[axis], piece) if piece else 1
+    rows = problem.size // length
+    items = (rows // shape[-1] * cdiv(shape[-1], tile) if tile else rows) * pieces
+    passes = len(graph.passes) if piece else 1
+    return CpuPlan(lanes, tile, axis, piece, pieces, items, _chunks(problem, items), passes)
