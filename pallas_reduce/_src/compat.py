@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend import backend, core, source_info_util
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 # `ClosedJaxpr` up to jax 0.10, `Jaxpr` since. Both have `.jaxpr` and `.consts`.
 Jaxpr = Any
@@ -110,3 +110,27 @@ def default_platform() -> str:
     if device.platform != "gpu":
         return device.platform
     return "cuda" if getattr(device, "compute_capability", "")[:1].isdigit() else "rocm"
+
+
+def is_like_donated(ctx: Any, aval: Aval) -> bool:
+    """Whether the module's entry point has a donated argument of this type.
+
+    A lowering rule cannot trace its operand back to that argument. If it is another array, XLA
+    still keeps the result right, with a copy where one is needed.
+    """
+    main = next(iter(ctx.module_context.module.body.operations), None)
+    if main is None or "arg_attrs" not in main.attributes:
+        return False
+    shape = "".join(f"{size}x" for size in aval.shape)
+    wanted = f"tensor<{shape}{mlir.dtype_to_ir_type(aval.dtype)}>"
+    return any(
+        str(kind) == wanted and ("tf.aliasing_output" in marks or "jax.buffer_donor" in marks)
+        for kind, marks in zip(main.type.inputs, main.arg_attrs, strict=True)
+    )
+
+
+def require_devices_to_lower(primitive: core.Primitive) -> None:
+    """Lets a primitive's lowering use `custom_partitioning`. JAX has no public way to say so."""
+    from jax._src import dispatch
+
+    dispatch.prim_requires_devices_during_lowering.add(primitive)

@@ -18,7 +18,7 @@ from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.row_map import row_map_p
+from pallas_reduce._src.primitive.row_map import PRIMITIVES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Explanation(tuple[Record, ...]):
 
 def _equations(jaxpr: Any) -> Iterator[compat.Equation]:
     for eqn in jaxpr.eqns:
-        if eqn.primitive is row_map_p:
+        if eqn.primitive in PRIMITIVES:
             yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from _equations(inner)
@@ -74,7 +74,7 @@ def _choices(eqn: compat.Equation, target: Target, devices: int) -> list[tuple[P
     """Goes through the lowering's own partitioning, with back ends that only report."""
     call, found = Call(**eqn.params), []
     mesh = call.space.sharding.mesh
-    target = dataclasses.replace(target, is_partitioned=lowering.is_partitioned(mesh, devices))
+    target = dataclasses.replace(target, is_partitioned=lowering.is_partitioned(call, devices))
 
     def report(problem: Problem, _: Sequence[Array]) -> list[Array]:
         found.append((problem, choose(problem, call.backend, target)))

@@ -94,10 +94,14 @@ def _emulated_launch(kernel, operands, totals=()):
         return x.reshape(-1).view("uint32") if x.dtype.itemsize == 8 else x
 
     def callback(*arrays):
-        roles = ["input"] * len(operands) + ["total"] * len(totals)
-        buffers = [Buffer(device_bytes(np.array(x)), r) for x, r in zip(arrays, roles, strict=True)]
+        in_place = kernel.problem.in_place
+        roles = ["both" if i in in_place else "input" for i in range(len(operands))]
+        given = zip(arrays, roles + ["total"] * len(totals), strict=True)
+        buffers = [Buffer(device_bytes(np.array(x)), role) for x, role in given]
         buffers += [] if totals else [blank(t.shape, t.dtype, "output") for t in types]
-        counts = emulator.run(launch, buffers)
+        for i, j in in_place.items():
+            buffers[len(operands) + j] = buffers[i]
+        counts = emulator.run(launch, list(dict.fromkeys(buffers)))
         for runs in _recorders:
             runs.append(Run(kernel, launch, buffers, counts))
         results = zip(buffers[len(operands) :], passed, strict=True)

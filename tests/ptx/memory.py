@@ -20,12 +20,12 @@ def _check_access(offsets, size, limit):
 
 
 class Buffer:
-    """One kernel argument. `role` is "input", "output", or "total" for the target of atomics."""
+    """One kernel argument. `role` is "input", "output", "both", or "total" for atomics."""
 
     def __init__(self, data, role):
         self.data, self.role = data, role
         # Untouched pages of `zeros` take no memory, so a huge array costs only what is used.
-        self.written = np.zeros(data.size if role == "output" else 0, bool)
+        self.written = np.zeros(data.size if role in ("output", "both") else 0, bool)
         self.loaded, self.stored = collections.Counter(), collections.Counter()  # By access width.
         self.sectors = self.atomics = 0
 
@@ -36,14 +36,14 @@ class Buffer:
 
     def load(self, threads, offsets, size):
         index = self._bytes(threads, offsets, size)
-        if self.role != "input":
+        if self.role not in ("input", "both"):
             raise Fault("read of a result buffer")
         self.loaded[size] += index.size
         return self.data[index]
 
     def store(self, threads, offsets, values):
         index = self._bytes(threads, offsets, values.shape[1])
-        if self.role != "output":
+        if self.role not in ("output", "both"):
             raise Fault(f"store to an {self.role} buffer")
         if self.written[index].any() or len(np.unique(offsets)) < len(offsets):
             raise Fault("two writers for one global address")
@@ -148,7 +148,9 @@ class Shared:
         readers = self.reader[words]
         one = readers >= 0
         safe = self.clocks.ordered(readers[one], self.read_at[words[one]], threads[one]).all()
-        self.writer[words], self.written_at[words] = threads, self.clocks.now(threads)
+        # Of several echoes the first counts, as that is the thread that Pallas signals from.
+        self.writer[words[::-1]] = threads[::-1]
+        self.written_at[words[::-1]] = self.clocks.now(threads[::-1])
         if (readers == SEVERAL).any():
             hit = np.isin(self.reads[0], words)
             word, reader, when = self.reads[:, hit]

@@ -12,6 +12,7 @@ from jax import Array
 from pallas_reduce._src.backends import llvm, mosaic, xla
 from pallas_reduce._src.plan.cpu import plan_for_cpu
 from pallas_reduce._src.program import machine
+from pallas_reduce._src.program.nodes import Node
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.planner import plan_for_gpu
@@ -30,6 +31,7 @@ class Target:
     gpu: Gpu | None = None
     is_partitioned: bool = False
     is_export: bool = False
+    donated: frozenset[Node] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +60,8 @@ def _objection(backend: str, problem: Problem, target: Target) -> str | None:
         return reason
     if target.is_partitioned:
         return (
-            "XLA partitions this call over Auto mesh axes, and cannot partition a kernel."
-            " Use Explicit axes or shard_map"
+            "XLA partitions this call over Auto mesh axes. Kernels run on Explicit axes, inside"
+            " shard_map, or where a back end is named under jax.set_mesh with only Auto axes"
         )
     if any(map(jax.export.is_symbolic_dim, problem.shape)):
         return "the shape is symbolic"
@@ -97,7 +99,8 @@ def choose(problem: Problem, requested: str, target: Target) -> Choice:
         )
     if requested == "auto" and (preference := _preference_for_xla(backend, problem)):
         return Choice("xla", f"XLA is faster here: {preference}", problem)
-    problem, device = problem.collapsed(), target.gpu.name if target.gpu else "a CPU"
+    problem = dataclasses.replace(problem.collapsed(), donated=target.donated)
+    device = target.gpu.name if target.gpu else "a CPU"
     plan = plan_for_gpu(problem, target.gpu) if target.gpu else plan_for_cpu(problem)
     reason = "chosen by name" if requested == backend else f"the best for {device}"
     return Choice(backend, reason, problem, plan)

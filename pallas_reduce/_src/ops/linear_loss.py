@@ -67,6 +67,10 @@ def _linear_cross_entropy(
     # The gradient of this wide copy is what adds up over the chunks.
     hidden = keep(loss.counts(label), x.astype(dtypes.widen_float(dtype)))
 
+    if step == classes:  # One chunk costs the same memory whether it is kept or computed again.
+        sums = reduce_rows(name, loss.sums, [_logits(dtype, hidden, weight), label], (labels.ndim,))
+        return loss.finish(sums, labels, classes)
+
     @functools.partial(jax.checkpoint, static_argnums=1)
     def chunk(first: Array, size: int) -> tuple[Array, ...]:
         columns = lax.dynamic_slice_in_dim(weight, first, size, axis=1)

@@ -103,7 +103,7 @@ def _weight(
 
 
 @operation
-def _norm(
+def normalize(
     name: str,
     x: Array,
     residual: Array | None,
@@ -115,8 +115,11 @@ def _norm(
     epsilon: Any,
     scale_offset: Any,
     axis_name: AxisName,
+    dtype: Any = None,
 ) -> Any:
+    """Any of the four norms, by its name. The norm has `dtype`, or else x's."""
     x = arguments.masked(name, arguments.as_inexact(x), where)
+    dtype = x.dtype if dtype is None else dtype
     if dtypes.is_complex(x.dtype):
         raise TypeError(f"{name}: x must be real, but has dtype {x.dtype}.")
     if name.startswith("add_") and (residual is None or residual.shape != x.shape):
@@ -126,28 +129,25 @@ def _norm(
         if jnp.ndim(value):
             raise ValueError(f"{name}: {argument} must be a scalar, but has shape {value.shape}.")
     axes = arguments.row_axes(name, axis, x.ndim)
-    normalize = _layer_norm_row if name.endswith("layer_norm") else _rms_norm_row
-    wide = dtypes.widen_float(x.dtype)
+    formula = _layer_norm_row if name.endswith("layer_norm") else _rms_norm_row
+    with jax.numpy_dtype_promotion("standard"):
+        sum_dtype = x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype)
+        wide = dtypes.widen_float(jnp.promote_types(sum_dtype, dtype))
 
-    def row(
-        x: Row, residual: Row | None, scale: Row | None, offset: Row | None, mask: Row | None
-    ) -> Any:
-        h = widen(x)
+    def row(x: Row, residual: Row | None, scale: Row | None, offset: Row | None, mask: Row | None) -> Any:
+        h = x.astype(wide)
         if residual is not None:
-            h = h.astype(jnp.promote_types(wide, dtypes.widen_float(residual.dtype)))
-            h += residual.astype(h.dtype)
-            total = h.astype(x.dtype if not dtypes.is_float(residual.dtype) else sum_dtype)
+            h += residual.astype(wide)
+            total = h.astype(sum_dtype)
             h = _as_rounded(h, total)
         if scale is not None:
             scale = scale.astype(h.dtype)
             if isinstance(scale_offset, Array) or scale_offset != 0:
                 scale += jnp.asarray(scale_offset, h.dtype)
-        y = normalize(h, scale, mask, jnp.asarray(epsilon, h.dtype))
-        y = (y if offset is None else y + offset.astype(h.dtype)).astype(x.dtype)
+        y = formula(h, scale, mask, jnp.asarray(epsilon, h.dtype))
+        y = (y if offset is None else y + offset.astype(wide)).astype(dtype)
         return y if residual is None else (y, total)
 
-    with jax.numpy_dtype_promotion("standard"):
-        sum_dtype = x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype)
     weights = _weight(name, "scale", scale, x, axes), _weight(name, "offset", offset, x, axes)
     return map_rows(name, row, [x, residual, *weights, where], axes, axis_name=axis_name)
 
@@ -176,7 +176,7 @@ def layer_norm(
     [-2.0, 3.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return _norm("layer_norm", x, None, scale, offset, where, **options)
+    return normalize("layer_norm", x, None, scale, offset, where, **options)
 
 
 def rms_norm(
@@ -195,7 +195,7 @@ def rms_norm(
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return _norm("rms_norm", x, None, scale, None, where, **options)
+    return normalize("rms_norm", x, None, scale, None, where, **options)
 
 
 def add_layer_norm(
@@ -219,7 +219,7 @@ def add_layer_norm(
     ([-1.0, 1.0], [1.0, 5.0])
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return _norm("add_layer_norm", x, residual, scale, offset, where, **options)
+    return normalize("add_layer_norm", x, residual, scale, offset, where, **options)
 
 
 def add_rms_norm(
@@ -239,7 +239,7 @@ def add_rms_norm(
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return _norm("add_rms_norm", x, residual, scale, None, where, **options)
+    return normalize("add_rms_norm", x, residual, scale, None, where, **options)
 
 
 @operation

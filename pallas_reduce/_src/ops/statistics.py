@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -92,6 +93,8 @@ def _spread(
     if dtype is not None and name == "std" and not dtypes.is_inexact(dtype):
         raise ValueError(f"{name}: dtype must be a float or complex type, but is {dtype}.")
     source = _inexact_dtype(a.dtype if dtype is None else dtype)
+    if dtype is not None and dtype != source:
+        source = jax.dtypes.canonicalize_dtype(dtypes.FLOAT64)
     result = dtypes.real(source) if dtype is None else source
     # With an integer dtype, jax.numpy truncates every step and still returns floats.
     whole = jnp.trunc if dtype is not None and dtype != source else lambda x: x

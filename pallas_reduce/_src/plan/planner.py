@@ -85,7 +85,7 @@ def _split(problem: Problem, gpu: Gpu, piece: int) -> GpuPlan:
         shape = shapes[cuts[len(kernels) - 1].defines[0]] if merges else problem.shape
         results = (per_row,) * len(step.defines) or problem.results
         operands = tuple(shapes[x] for x in graph.inputs)
-        part = Problem(graph, shape, problem.axes, operands, results)
+        part = Problem(graph, shape, problem.axes, operands, results, problem.donated)
         # A merge is never split again: one piece holds all of its row.
         kernel = _kernel(part.collapsed() if merges else part, gpu, 0 if merges else piece)
         if isinstance(kernel, int):

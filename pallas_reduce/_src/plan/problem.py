@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.program import monoids
 from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.program.nodes import Node
 
 Shape = tuple[int, ...]
 
@@ -46,6 +47,7 @@ class Problem:
     axes: tuple[int, ...]
     operands: tuple[Shape, ...]
     results: tuple[Shape, ...]
+    donated: frozenset[Node] = frozenset()  # Inputs whose memory a result may take.
 
     @property
     def kept(self) -> tuple[int, ...]:
@@ -92,11 +94,19 @@ class Problem:
         return tuple(shared) if self.summed_rows else ()
 
     @property
-    def floor_bytes(self) -> int:
-        """One read of each operand and one write of each result."""
-        types = [x.dtype for x in self.graph.inputs] + [y.dtype for y in self.graph.outputs]
-        shapes = zip(types, (*self.operands, *self.results), strict=True)
-        return sum(math.prod(shape) * dtypes.bits(dtype) // 8 for dtype, shape in shapes)
+    def in_place(self) -> dict[int, int]:
+        """Maps at most one operand to the result that overwrites it.
+
+        Every kernel has used an element for the last time when it writes the same position.
+        """
+        pairs = (
+            (i, j)
+            for i, x in enumerate(self.graph.inputs)
+            for j, y in enumerate(self.graph.outputs)
+            if x in self.donated and x.is_row and y.is_row and x.dtype == y.dtype
+            if self.operands[i] == self.results[j] == self.shape
+        )
+        return dict(itertools.islice(pairs, 1))
 
     @property
     def is_sum_of_products(self) -> bool:
@@ -131,4 +141,5 @@ class Problem:
             tuple(i for i, group in enumerate(groups) if group and group[0] in self.axes),
             tuple(map(merged, self.operands)),
             tuple(map(merged, self.results)),
+            self.donated,
         )

@@ -15,7 +15,7 @@ from pallas_reduce._src.backends import choice
 from pallas_reduce._src.backends.choice import Target
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.hardware import Gpu
-from pallas_reduce._src.primitive import shards
+from pallas_reduce._src.primitive import auto, shards
 from pallas_reduce._src.primitive.call import Call, narrowed
 
 
@@ -29,20 +29,22 @@ def find_gpu(mesh: Any) -> Gpu:
     return hardware.by_kind(kind or "") or hardware.GPUS["h100"]
 
 
-def is_partitioned(mesh: Any, devices: int) -> bool:
+def is_partitioned(call: Call, devices: int) -> bool:
     """Whether XLA will split the call, because the mesh or the arguments leave that to it."""
+    mesh = call.space.sharding.mesh
     if mesh.empty:
         return devices > 1
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not auto.applies(call)
 
 
 def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
-    mesh = call.space.sharding.mesh
+    operands = zip(call.program.flattened[0].inputs, ctx.avals_in, strict=False)
     return Target(
         platform or "this platform",
-        find_gpu(mesh) if platform == "cuda" else None,
-        is_partitioned(mesh, compat.device_count(ctx)),
+        find_gpu(call.space.sharding.mesh) if platform == "cuda" else None,
+        is_partitioned(call, compat.device_count(ctx)),
         compat.is_export(ctx),
+        frozenset(x for x, aval in operands if compat.is_like_donated(ctx, aval)),
     )
 
 
@@ -69,7 +71,7 @@ def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
 
     def traced(*arrays: Array) -> Sequence[Array]:
         with jax.named_scope(call.program.name), compat.unchecked_types():
-            return partition(call, run, *arrays)
+            return (auto.partition if auto.applies(call) else partition)(call, run, *arrays)
 
     rule = mlir.lower_fun(traced, multiple_results=True)
     return rule(compat.without_varying_axes(ctx), *operands)

@@ -45,9 +45,9 @@ def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     # As pairs of 32-bit words, since JAX may be without 64-bit types.
     table = np.array(list(kernel.table(workers).values()), np.int64).view(np.int32)
     scratch = jax.ShapeDtypeStruct((workers * kernel.scratch_bytes,), np.uint8)
-    *results, _ = jax.ffi.ffi_call(compiler.compiled(kernel)[0], [*kernel.results, scratch])(
-        table, *operands
-    )
+    aliases = {i + 1: j for i, j in kernel.problem.in_place.items()}
+    target, types = compiler.compiled(kernel)[0], [*kernel.results, scratch]
+    *results, _ = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(table, *operands)
     return [
         _add_partials(graph.name, result, y.dtype) if summed else result
         for result, y, summed in zip(results, graph.outputs, kernel.problem.summed, strict=True)

@@ -38,8 +38,9 @@ class Address:
         return dataclasses.replace(self, offset=offset)
 
 
-def global_address(ref: Any) -> Address:
-    return Address("global", Value(UINT64, llvm.ptrtoint(mlir_type(UINT64), utils.memref_ptr(ref))))
+def global_address(ref: Any, *, written: bool) -> Address:
+    base = Value(UINT64, llvm.ptrtoint(mlir_type(UINT64), utils.memref_ptr(ref)))
+    return Address("global" if written else "global.nc", base)
 
 
 def shared_address(ref: Any) -> Address:
@@ -82,8 +83,7 @@ def load(address: Address, size: int, guard: Value = TRUE) -> list[Value]:
         return [w for at in range(0, size, WIDEST) for w in load(address + at, WIDEST, guard)]
     count = max(size // 4, 1)
     zeros, types = [constant(0, UINT32)] * count, [UINT32] * count
-    space = "global.nc" if address.space == "global" else address.space
-    text = f"ld.{space}.{_suffix(size)} {_registers(0, count)}, [${count}+{address.offset}];"
+    text = f"ld.{address.space}.{_suffix(size)} {_registers(0, count)}, [${count}+{address.offset}];"
     if guard.constant is None:
         return ptx(f"@${count + 1} {text}", [address.base, guard, *zeros], types, tied=count)
     return ptx(text, [address.base], types) if guard.constant else zeros

@@ -21,12 +21,17 @@ _WARPGROUP = 128
 
 def launch(kernel: Kernel, operands: Sequence[Array], totals: Sequence[Array] = ()) -> list[Array]:
     """Returns the kernel's result buffers. Atomics update `totals`, which stand in for them."""
-    buffers = result_buffers(kernel)
-    written = [False] * len(operands) + [True] * (len(buffers) + 1)
+    buffers, in_place = result_buffers(kernel), kernel.problem.in_place
+    fresh = [] if totals else [t for j, t in enumerate(buffers) if j not in in_place.values()]
+    written = [i in in_place for i in range(len(operands))] + [True] * len([*totals, *fresh])
+    types = tuple(compat.mosaic_ref_type(plgpu, written=w) for w in (*written, True))
 
-    @plgpu.inline_mgpu(arg_types=tuple(compat.mosaic_ref_type(plgpu, written=w) for w in written))
+    @plgpu.inline_mgpu(arg_types=types)
     def per_thread(_: Any, *refs: Any) -> None:
-        addresses = [instructions.global_address(ref) for ref in refs[:-1]]
+        arrays = zip(refs[:-1], written, strict=True)
+        addresses = [instructions.global_address(ref, written=w) for ref, w in arrays]
+        for i, j in in_place.items():
+            addresses.insert(len(operands) + j, addresses[i])
         body.emit(kernel, addresses, instructions.shared_address(refs[-1]))
 
     def block(*refs: Any) -> None:
@@ -35,7 +40,7 @@ def launch(kernel: Kernel, operands: Sequence[Array], totals: Sequence[Array] = 
     clustered = kernel.cluster > 1
     call = plgpu.kernel(
         block,
-        out_type=[] if totals else buffers,
+        out_type=fresh,
         scratch_types=[plgpu.SMEM((max(kernel.shared_bytes // 4, 4),), jnp.int32)],
         grid=(kernel.grid,),
         grid_names=("block",),
@@ -50,5 +55,9 @@ def launch(kernel: Kernel, operands: Sequence[Array], totals: Sequence[Array] = 
             unsafe_no_auto_barriers=True,
         ),
     )
-    refs = [jax.new_ref(total) for total in totals]
-    return list(call(*operands, *refs)) or [jax.freeze(ref) for ref in refs]
+    given = zip((*operands, *totals), written, strict=False)
+    arguments = [jax.new_ref(x) if is_written else x for x, is_written in given]
+    results = [*call(*arguments), *map(jax.freeze, arguments[len(operands) :])]
+    for i, j in in_place.items():
+        results.insert(j, jax.freeze(arguments[i]))
+    return results

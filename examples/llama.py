@@ -1,0 +1,154 @@
+"""A Llama-style decoder, whose reductions are either this library's or plain JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from safetensors.flax import load_file
+
+import pallas_reduce as pr
+
+Parameters = dict[str, Any]
+Cache = list[tuple[Array, Array]]
+_EMBEDDING = "model.embed_tokens.weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reductions:
+    rms_norm: Callable[..., Array]
+    softmax: Callable[..., Array]
+    gemv: Callable[..., Array]
+    linear_cross_entropy: Callable[..., Array]
+
+
+def _rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
+    h = x.astype("float32")
+    return (h * lax.rsqrt((h * h).mean(-1, keepdims=True) + epsilon) * scale).astype(x.dtype)
+
+
+def _softmax(x: Array, *, where: Array) -> Array:
+    return jax.nn.softmax(x.astype("float32"), where=where).astype(x.dtype)
+
+
+def _gemv(w: Array, x: Array, *, scales: Array | None) -> Array:
+    y = jnp.einsum("mk,...k->...m", w.astype(x.dtype), x, preferred_element_type="float32")
+    return (y if scales is None else y * scales).astype(x.dtype)
+
+
+def _linear_cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
+    logits = jnp.matmul(x, weight, preferred_element_type="float32")
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+
+
+FUSED = Reductions(pr.rms_norm, pr.softmax, pr.gemv, pr.linear_cross_entropy)
+PLAIN = Reductions(_rms_norm, _softmax, _gemv, _linear_cross_entropy)
+
+
+def quantize(parameters: Parameters) -> Parameters:
+    """Each matrix as (int8 values, one scale per row)."""
+
+    def as_int8(w: Array) -> tuple[Array, Array]:
+        scales = jnp.maximum(pr.max(jnp.abs(w), -1).astype("float32"), 1e-30) / 127
+        return jnp.round(w / scales[:, None]).astype("int8"), scales
+
+    return {name: as_int8(w) if w.ndim == 2 else w for name, w in parameters.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    """Runs one sequence. A matrix among the parameters may be quantized."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    rope_theta: float
+    ops: Reductions = FUSED
+
+    def _linear(self, weight: Any, x: Array) -> Array:
+        w, scales = weight if isinstance(weight, tuple) else (weight, None)
+        return self.ops.gemv(w, x, scales=scales) if len(x) == 1 or scales is not None else x @ w.T
+
+    def _rotate(self, x: Array, positions: Array) -> Array:
+        rates = self.rope_theta ** (-jnp.arange(0, self.head_size, 2) / self.head_size)
+        angles = positions[:, None, None] * rates
+        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    def _attend(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
+        q = q.reshape(len(q), self.kv_heads, -1, self.head_size) * self.head_size**-0.5
+        visible = jnp.arange(len(k)) <= positions[:, None]
+        weights = self.ops.softmax(jnp.einsum("tgrd,sgd->grts", q, k), where=visible)
+        return jnp.einsum("grts,sgd->tgrd", weights, v).reshape(len(q), -1)
+
+    def hidden(
+        self, parameters: Parameters, tokens: Array, start: Any = 0, cache: Cache | None = None
+    ) -> tuple[Array, Cache]:
+        table, positions, updated = parameters[_EMBEDDING], start + jnp.arange(len(tokens)), []
+        final = parameters["model.norm.weight"]
+        x = table[0][tokens] * table[1][tokens, None] if isinstance(table, tuple) else table[tokens]
+        x = x.astype(final.dtype)
+        for i in range(self.layers):
+            prefix = f"model.layers.{i}."
+            p = {name.split(".")[-2]: w for name, w in parameters.items() if name.startswith(prefix)}
+            h = self.ops.rms_norm(x, p["input_layernorm"], epsilon=self.epsilon)
+            q, k, v = (self._linear(p[f"{n}_proj"], h).reshape(len(x), -1, self.head_size) for n in "qkv")
+            q, k = self._rotate(q, positions), self._rotate(k, positions)
+            if cache is not None:
+                k, v = (lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in zip(cache[i], (k, v), strict=True))
+                updated.append((k, v))
+            x += self._linear(p["o_proj"], self._attend(q, k, v, positions))
+            h = self.ops.rms_norm(x, p["post_attention_layernorm"], epsilon=self.epsilon)
+            gated = jax.nn.silu(self._linear(p["gate_proj"], h)) * self._linear(p["up_proj"], h)
+            x += self._linear(p["down_proj"], gated)
+        return self.ops.rms_norm(x, final, epsilon=self.epsilon), updated
+
+    def logits(self, parameters: Parameters, hidden: Array) -> Array:
+        return self._linear(parameters.get("lm_head.weight", parameters[_EMBEDDING]), hidden)
+
+    def loss(self, parameters: Parameters, tokens: Array) -> Array:
+        head = parameters.get("lm_head.weight", parameters[_EMBEDDING])
+        return self.ops.linear_cross_entropy(self.hidden(parameters, tokens[:-1])[0], head.T, tokens[1:]).mean()
+
+    def train(self, parameters: Parameters, tokens: Array, rate: float = 2e-3) -> tuple[Parameters, Array]:
+        loss, gradients = jax.value_and_grad(self.loss)(parameters, tokens)
+        return jax.tree.map(lambda w, g: w - rate * g, parameters, gradients), loss
+
+    def generate(self, parameters: Parameters, prompt: Array, count: int) -> Array:
+        """Greedy decoding, one token at a time through the prompt too. Returns the new tokens."""
+        length, dtype = len(prompt) + count, parameters["model.norm.weight"].dtype
+        empty = jnp.zeros((length, self.kv_heads, self.head_size), dtype)
+
+        def step(i: Array, state: tuple[Array, Cache]) -> tuple[Array, Cache]:
+            tokens, cache = state
+            hidden, cache = self.hidden(parameters, tokens[i][None], i, cache)
+            best = jnp.argmax(self.logits(parameters, hidden)).astype(tokens.dtype)
+            return tokens.at[i + 1].set(jnp.where(i + 1 < len(prompt), tokens[i + 1], best)), cache
+
+        start = jnp.pad(prompt, (0, count)), [(empty, empty)] * self.layers
+        return lax.fori_loop(0, length - 1, step, start)[0][len(prompt) :]
+
+
+def load(folder: pathlib.Path) -> tuple[Llama, Parameters]:
+    config = json.loads((folder / "config.json").read_text())
+    extras = [key for key in ("rope_scaling", "attention_bias", "mlp_bias") if config.get(key)]
+    if config.get("model_type") != "llama" or extras:
+        raise ValueError(f"{folder}: this example runs plain Llama models, with none of {extras or 'the variants'}.")
+    heads = config["num_attention_heads"]
+    model = Llama(
+        layers=config["num_hidden_layers"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads", heads),
+        head_size=config.get("head_dim") or config["hidden_size"] // heads,
+        epsilon=config["rms_norm_eps"],
+        rope_theta=float(config.get("rope_parameters", config)["rope_theta"]),
+    )
+    return model, load_file(folder / "model.safetensors")

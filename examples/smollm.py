@@ -1,0 +1,121 @@
+"""Generates with SmolLM2 and fine-tunes it, with this library and with plain JAX side by side."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import pathlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from examples import llama
+from examples.llama import Llama, Parameters
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LESSON = "A fused reduction reads each row once, keeps it on chip, and writes its result once. "
+
+
+def _models(model: Llama) -> dict[str, Llama]:
+    return {"pallas_reduce": model, "plain JAX": dataclasses.replace(model, ops=llama.PLAIN)}
+
+
+def _cast(parameters: Parameters, dtype: str) -> Parameters:
+    return jax.tree.map(lambda w: w.astype(dtype), parameters)
+
+
+def _timed(fn: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(fn(*args)), time.perf_counter() - start
+
+
+def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, count: int) -> None:
+    """Raises unless the two agree in float32."""
+
+    def results(model: Llama, parameters: Parameters) -> dict[str, Any]:
+        loss, gradients = jax.value_and_grad(model.loss)(parameters, tokens)
+        logits = model.logits(parameters, model.hidden(parameters, tokens)[0])
+        greedy = model.generate(parameters, prompt, count)
+        return {"logits": logits, "loss": loss, "gradients": gradients, "greedy tokens": greedy}
+
+    wide = _cast(parameters, "float32")
+    with jax.default_matmul_precision("highest"):
+        ours, plain = (jax.jit(functools.partial(results, m))(wide) for m in _models(model).values())
+    for name in ours:
+        pairs = zip(jax.tree.leaves(ours[name]), jax.tree.leaves(plain[name]), strict=True)
+        worst = max(np.abs(np.subtract(a, b)).max() / np.abs(np.asarray(b)).max() for a, b in pairs)
+        print(f"float32 {name}: differ from plain JAX by {worst:.1e} of the largest value")
+        assert worst <= (0 if name == "greedy tokens" else 1e-4)
+
+
+def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) -> dict[str, Array]:
+    narrow, generated = _cast(parameters, "bfloat16"), {}
+    for kind, weights in (("bfloat16", narrow), ("int8", llama.quantize(narrow))):
+        for name, variant in reversed(_models(model).items()):
+            compiled = jax.jit(variant.generate, static_argnums=2).lower(weights, prompt, count).compile()
+            generated[kind], seconds = min((_timed(compiled, weights, prompt) for _ in range(2)), key=lambda r: r[1])
+            print(f"{kind} decoding, {name}: {(len(prompt) + count - 1) / seconds:.1f} tokens/s")
+    return generated
+
+
+def fine_tune(model: Llama, parameters: Parameters, tokens: Array, steps: int) -> list[float]:
+    """The two take turns, step by step. Returns this library's losses."""
+    weights = dict.fromkeys(_models(model), _cast(parameters, "float32"))
+    compiled = {n: jax.jit(m.train).lower(weights[n], tokens).compile() for n, m in _models(model).items()}
+    log: dict[str, list[tuple[float, float]]] = {name: [] for name in weights}
+    for _ in tqdm(range(steps), "fine-tuning"):
+        for name, step in compiled.items():
+            (weights[name], loss), seconds = _timed(step, weights[name], tokens)
+            log[name].append((float(loss), seconds))
+    for name, entries in log.items():
+        losses, seconds = zip(*entries, strict=True)
+        print(
+            f"training, {name}: loss {losses[0]:.3f} to {losses[-1]:.3f},"
+            f" {statistics.median(seconds):.2f} s a step,"
+            f" {compiled[name].memory_analysis().temp_size_in_bytes / 1e6:.0f} MB of temporaries"
+        )
+    return [loss for loss, _ in log["pallas_reduce"]]
+
+
+def _folder(name: str) -> pathlib.Path:
+    if pathlib.Path(name).is_dir():
+        return pathlib.Path(name)
+    from huggingface_hub import hf_hub_download
+
+    files = [hf_hub_download(name, file) for file in ("config.json", "tokenizer.json", "model.safetensors")]
+    return pathlib.Path(files[0]).parent
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m examples.smollm", description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
+    parser.add_argument("--prompt", default="What is the capital of France?")
+    parser.add_argument("--tokens", type=int, default=16, help="how many to generate")
+    parser.add_argument("--steps", type=int, default=7, help="of fine-tuning")
+    args = parser.parse_args()
+
+    folder = _folder(args.model)
+    model, parameters = llama.load(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
+    chat = f"<|im_start|>user\n{args.prompt}<|im_end|>\n<|im_start|>assistant\n"
+    prompt, lesson = (jnp.array(tokenizer.encode(text).ids) for text in (chat, _LESSON * 16))
+
+    compare(model, parameters, lesson[:65], prompt, args.tokens)
+    for kind, tokens in generate(model, parameters, prompt, args.tokens).items():
+        print(f"{kind}: {tokenizer.decode(tokens.tolist())!r}")
+    fine_tune(model, parameters, lesson[:257], args.steps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Norm layers for neural network libraries. Each subclasses the original."""

@@ -1,0 +1,44 @@
+"""One of two processes that share a mesh over the loopback interface: <port> <rank>."""
+
+import functools
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+from jax import P
+from jaxlib import _jax
+
+import pallas_reduce as pr
+
+
+def loss(x, scale, labels):
+    return pr.mean(pr.cross_entropy(pr.rms_norm(x, scale), labels))
+
+
+def main(port, rank):
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address)
+    # Gloo would listen on the address of the host's name.
+    on_loopback = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    with mock.patch.object(_jax, "make_gloo_tcp_collectives", mock.Mock(side_effect=on_loopback)) as gloo:
+        mesh = jax.make_mesh((2, 2), ("classes", "rows"))
+    gloo.assert_called_once()
+
+    rng = np.random.default_rng(0)
+    args = rng.random((8, 64), "f4"), rng.random(64, "f4"), np.arange(8, dtype="i4") * 9
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    want = jax.device_get(step(*args))
+    shardings = [jax.NamedSharding(mesh, s) for s in (P("rows", "classes"), P("classes"), P("rows"))]
+    sharded = [jax.make_array_from_callback(x.shape, s, x.__getitem__) for x, s in zip(args, shardings, strict=True)]
+    with jax.set_mesh(mesh):
+        got = step(*sharded)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        for shard in a.addressable_shards:
+            np.testing.assert_allclose(shard.data, b[shard.index], rtol=2e-5, atol=1e-7)
+    print(f"agrees on {mesh.size} devices")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
