@@ -56,7 +56,7 @@ def cpu_cases() -> Iterator[Case]:
             if "gemv" in op:
                 yield Case(op, (4096, 4096), dtype)
                 continue
-            yield from (Case(op, s, dtype) for s in CPU_SHAPES[: None if op in MAIN_OPS else 1])
+            yield from (Case(op, s, dtype) for s in CPU_SHAPES[:: 1 if op in MAIN_OPS else 3])
             yield Case(op, CPU_SHAPES[0], dtype, 0)
 
 

@@ -27,7 +27,8 @@ def main() -> None:
     unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6)
     exponentials = np.exp(normed - normed.max(-1, keepdims=True))
     errors = {
-        "layer_norm": np.abs(normed - (unit * scale + offset)) / np.abs(normed).max(-1, keepdims=True),
+        "layer_norm": np.abs(normed - (unit * scale + offset))
+        / np.abs(normed).max(-1, keepdims=True),
         "softmax": np.abs(probabilities * exponentials.sum(-1, keepdims=True) / exponentials - 1),
     }
     print(f"bfloat16{list(x.shape)} against float64. One unit in the last place is {2**-7:.1e}.")

@@ -98,12 +98,19 @@ class Llama:
         x = x.astype(final.dtype)
         for i in range(self.layers):
             prefix = f"model.layers.{i}."
-            p = {name.split(".")[-2]: w for name, w in parameters.items() if name.startswith(prefix)}
+            p = {
+                name.split(".")[-2]: w for name, w in parameters.items() if name.startswith(prefix)
+            }
             h = self.ops.rms_norm(x, p["input_layernorm"], epsilon=self.epsilon)
-            q, k, v = (self._linear(p[f"{n}_proj"], h).reshape(len(x), -1, self.head_size) for n in "qkv")
+            q, k, v = (
+                self._linear(p[f"{n}_proj"], h).reshape(len(x), -1, self.head_size) for n in "qkv"
+            )
             q, k = self._rotate(q, positions), self._rotate(k, positions)
             if cache is not None:
-                k, v = (lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in zip(cache[i], (k, v), strict=True))
+                k, v = (
+                    lax.dynamic_update_slice_in_dim(*pair, start, 0)
+                    for pair in zip(cache[i], (k, v), strict=True)
+                )
                 updated.append((k, v))
             x += self._linear(p["o_proj"], self._attend(q, k, v, positions))
             h = self.ops.rms_norm(x, p["post_attention_layernorm"], epsilon=self.epsilon)
@@ -116,9 +123,13 @@ class Llama:
 
     def loss(self, parameters: Parameters, tokens: Array) -> Array:
         head = parameters.get("lm_head.weight", parameters[_EMBEDDING])
-        return self.ops.linear_cross_entropy(self.hidden(parameters, tokens[:-1])[0], head.T, tokens[1:]).mean()
+        return self.ops.linear_cross_entropy(
+            self.hidden(parameters, tokens[:-1])[0], head.T, tokens[1:]
+        ).mean()
 
-    def train(self, parameters: Parameters, tokens: Array, rate: float = 2e-3) -> tuple[Parameters, Array]:
+    def train(
+        self, parameters: Parameters, tokens: Array, rate: float = 2e-3
+    ) -> tuple[Parameters, Array]:
         loss, gradients = jax.value_and_grad(self.loss)(parameters, tokens)
         return jax.tree.map(lambda w, g: w - rate * g, parameters, gradients), loss
 
@@ -141,7 +152,9 @@ def load(folder: pathlib.Path) -> tuple[Llama, Parameters]:
     config = json.loads((folder / "config.json").read_text())
     extras = [key for key in ("rope_scaling", "attention_bias", "mlp_bias") if config.get(key)]
     if config.get("model_type") != "llama" or extras:
-        raise ValueError(f"{folder}: this example runs plain Llama models, with none of {extras or 'the variants'}.")
+        raise ValueError(
+            f"{folder}: this example runs plain Llama models, with none of {extras or 'the variants'}."
+        )
     heads = config["num_attention_heads"]
     model = Llama(
         layers=config["num_hidden_layers"],

@@ -49,7 +49,9 @@ def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, 
 
     wide = _cast(parameters, "float32")
     with jax.default_matmul_precision("highest"):
-        ours, plain = (jax.jit(functools.partial(results, m))(wide) for m in _models(model).values())
+        ours, plain = (
+            jax.jit(functools.partial(results, m))(wide) for m in _models(model).values()
+        )
     for name in ours:
         pairs = zip(jax.tree.leaves(ours[name]), jax.tree.leaves(plain[name]), strict=True)
         worst = max(np.abs(np.subtract(a, b)).max() / np.abs(np.asarray(b)).max() for a, b in pairs)
@@ -61,8 +63,12 @@ def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) ->
     narrow, generated = _cast(parameters, "bfloat16"), {}
     for kind, weights in (("bfloat16", narrow), ("int8", llama.quantize(narrow))):
         for name, variant in reversed(_models(model).items()):
-            compiled = jax.jit(variant.generate, static_argnums=2).lower(weights, prompt, count).compile()
-            generated[kind], seconds = min((_timed(compiled, weights, prompt) for _ in range(2)), key=lambda r: r[1])
+            compiled = (
+                jax.jit(variant.generate, static_argnums=2).lower(weights, prompt, count).compile()
+            )
+            generated[kind], seconds = min(
+                (_timed(compiled, weights, prompt) for _ in range(2)), key=lambda r: r[1]
+            )
             print(f"{kind} decoding, {name}: {(len(prompt) + count - 1) / seconds:.1f} tokens/s")
     return generated
 
@@ -70,7 +76,9 @@ def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) ->
 def fine_tune(model: Llama, parameters: Parameters, tokens: Array, steps: int) -> list[float]:
     """The two take turns, step by step. Returns this library's losses."""
     weights = dict.fromkeys(_models(model), _cast(parameters, "float32"))
-    compiled = {n: jax.jit(m.train).lower(weights[n], tokens).compile() for n, m in _models(model).items()}
+    compiled = {
+        n: jax.jit(m.train).lower(weights[n], tokens).compile() for n, m in _models(model).items()
+    }
     log: dict[str, list[tuple[float, float]]] = {name: [] for name in weights}
     for _ in tqdm(range(steps), "fine-tuning"):
         for name, step in compiled.items():
@@ -91,7 +99,10 @@ def _folder(name: str) -> pathlib.Path:
         return pathlib.Path(name)
     from huggingface_hub import hf_hub_download
 
-    files = [hf_hub_download(name, file) for file in ("config.json", "tokenizer.json", "model.safetensors")]
+    files = [
+        hf_hub_download(name, file)
+        for file in ("config.json", "tokenizer.json", "model.safetensors")
+    ]
     return pathlib.Path(files[0]).parent
 
 

@@ -71,7 +71,9 @@ def _run_part(args):
             if args.part == "sanitizer":
                 excess = case.excess(_results(case, False))
             else:
-                excess = (_against_float64 if args.part == "float64" else _against_emulator)(args, case)
+                excess = (_against_float64 if args.part == "float64" else _against_emulator)(
+                    args, case
+                )
         except Exception as error:
             print(f"{type(error).__name__}: {error}"[:2000])
             excess = np.inf
@@ -85,7 +87,9 @@ def main():
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument("--out", type=pathlib.Path, default=os.environ.get("OUT", "results"))
-    parser.add_argument("--part", choices=list(_SECONDS), help="run this part alone, in this process")
+    parser.add_argument(
+        "--part", choices=list(_SECONDS), help="run this part alone, in this process"
+    )
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     if args.part:

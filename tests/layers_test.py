@@ -41,7 +41,9 @@ class LayerTest(parameterized.TestCase):
 
         def with_gradients(fn):
             y, pull = jax.vjp(fn, parameters, x)
-            return [a for a in jax.tree.leaves((y, pull(jnp.cos(y)))) if a.dtype != jax.dtypes.float0]
+            return [
+                a for a in jax.tree.leaves((y, pull(jnp.cos(y)))) if a.dtype != jax.dtypes.float0
+            ]
 
         self.assertLen(pr.explain(ours, parameters, x), 1)
         got, want = with_gradients(ours), with_gradients(theirs)
@@ -60,7 +62,9 @@ class LayerTest(parameterized.TestCase):
 
     @parameterized.parameters(FLAX_CASES)
     def test_nnx(self, name, options, x, mask):
-        ours, theirs = (nnx.split(getattr(m, name)(8, **options, rngs=nnx.Rngs(0))) for m in (pr.flax, nnx))
+        ours, theirs = (
+            nnx.split(getattr(m, name)(8, **options, rngs=nnx.Rngs(0))) for m in (pr.flax, nnx)
+        )
         calls = [lambda p, x, g=graph: nnx.merge(g, p)(x, mask=mask) for graph, _ in (ours, theirs)]
         self.assert_alike(*calls, shaken(theirs[1]), jnp.asarray(x))
 
@@ -82,14 +86,19 @@ class LayerTest(parameterized.TestCase):
 
         assert_close(run(pr.flax.linen), run(linen))
 
-    @parameterized.product(name=["LayerNorm", "RMSNorm"], shape=[8, (4, 8)], dtype=["float32", BF16])
+    @parameterized.product(
+        name=["LayerNorm", "RMSNorm"], shape=[8, (4, 8)], dtype=["float32", BF16]
+    )
     def test_equinox(self, name, shape, dtype):
         theirs, saved = shaken(getattr(eqx.nn, name)(shape)), io.BytesIO()
         eqx.tree_serialise_leaves(saved, theirs)
         saved.seek(0)
         ours = eqx.tree_deserialise_leaves(saved, getattr(pr.equinox, name)(shape))
         x = jnp.asarray(X, dtype).reshape(-1, *theirs.shape)
-        calls = [lambda p, x, m=m: jax.vmap(jax.tree.structure(m).unflatten(p))(x) for m in (ours, theirs)]
+        calls = [
+            lambda p, x, m=m: jax.vmap(jax.tree.structure(m).unflatten(p))(x)
+            for m in (ours, theirs)
+        ]
         self.assert_alike(*calls, jax.tree.leaves(ours), x)
         self.assertEqual(ours(x[0], "state")[1], "state")
         with self.assertRaisesRegex(ValueError, "jax.vmap"):
@@ -97,14 +106,23 @@ class LayerTest(parameterized.TestCase):
 
     def test_swapping_an_nnx_model(self):
         rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.LayerNorm(8, rngs=rngs), nnx.GroupNorm(8, 2, rngs=rngs), nnx.RMSNorm(8, rngs=rngs))
+        model = nnx.Sequential(
+            nnx.Linear(8, 8, rngs=rngs),
+            nnx.LayerNorm(8, rngs=rngs),
+            nnx.GroupNorm(8, 2, rngs=rngs),
+            nnx.RMSNorm(8, rngs=rngs),
+        )
         nnx.update(model, shaken(nnx.state(model)))
         swapped = pr.flax.swap_norms(model)
         self.assertEqual([len(pr.explain(m, X)) for m in (model, swapped)], [0, 3])
         assert_close(nnx.jit(lambda m: m(X))(swapped), model(X), atol=1e-5)
 
     def test_swapping_an_equinox_model(self):
-        layers = [eqx.nn.Linear(8, 8, key=jax.random.key(0)), eqx.nn.LayerNorm(8), eqx.nn.RMSNorm(8)]
+        layers = [
+            eqx.nn.Linear(8, 8, key=jax.random.key(0)),
+            eqx.nn.LayerNorm(8),
+            eqx.nn.RMSNorm(8),
+        ]
         model, x = shaken(eqx.nn.Sequential(layers)), X[0, 0, 0]
         swapped = pr.equinox.swap_norms(model)
         self.assertEqual([len(pr.explain(m, x)) for m in (model, swapped)], [0, 2])

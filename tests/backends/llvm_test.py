@@ -73,9 +73,14 @@ def run_against_guard_pages(kernel: Kernel, at_end):
         result[:] = 0xA5
     buffers = [layout.Buffer(data=array.ctypes.data) for array in arrays]
     pointers = np.array([ctypes.addressof(buffer) for buffer in buffers], np.uintp)
-    frame = layout.CallFrame(args=layout.Args(args=pointers.ctypes.data), rets=layout.Rets(rets=pointers[count:].ctypes.data))
+    frame = layout.CallFrame(
+        args=layout.Args(args=pointers.ctypes.data),
+        rets=layout.Rets(rets=pointers[count:].ctypes.data),
+    )
     handler = compiler.compiled(kernel)[1].get_function_address("handler")
-    assert ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)(ctypes.addressof(frame)) is None
+    assert (
+        ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)(ctypes.addressof(frame)) is None
+    )
     return arrays[count:-1]
 
 
@@ -88,7 +93,15 @@ class LlvmTest(parameterized.TestCase):
         info, rng = np.finfo(dtype), np.random.default_rng(0)
         every_exponent = rng.integers(0, 256, 100_000 * info.dtype.itemsize, "u1").view(dtype)
         reach = 1.1 * math.log(info.max)
-        x = np.concatenate([every_exponent, np.linspace(-reach, reach, 50_001), np.linspace(-4, 4, 50_001), [np.inf, -np.inf, np.nan, 0, -1]], dtype=dtype)
+        x = np.concatenate(
+            [
+                every_exponent,
+                np.linspace(-reach, reach, 50_001),
+                np.linspace(-4, 4, 50_001),
+                [np.inf, -np.inf, np.nan, 0, -1],
+            ],
+            dtype=dtype,
+        )
         with np.errstate(all="ignore"), jax.enable_x64(dtype == "float64"):
             x = x[~(np.abs(x) < info.tiny) | (x == 0)]
             got, want = pr.fuse(getattr(lax, name))(x), FUNCTIONS[name](f64(x))
@@ -107,7 +120,11 @@ class LlvmTest(parameterized.TestCase):
             assert_same_bits(*results)
             self.assertFalse(any((result[-2:] == 0xA5).all() for result in results[0]))
 
-    @parameterized.parameters(Case("layer_norm", (900, 1000)), Case("softmax", (1, 700_001)), Case("rms_norm", (3, 700, 530), axes=(1,)))
+    @parameterized.parameters(
+        Case("layer_norm", (900, 1000)),
+        Case("softmax", (1, 700_001)),
+        Case("rms_norm", (3, 700, 530), axes=(1,)),
+    )
     def test_bits_do_not_depend_on_the_threads(self, case):
         results = []
         for cores in (1, 2, 7):
@@ -126,18 +143,26 @@ class LlvmTest(parameterized.TestCase):
 
     def test_code_is_reused_across_row_counts(self):
         def names(rows):
-            return {compiler.compiled(k)[0] for k in kernels_of(jax.grad(lambda x: pr.layer_norm(x)[0, 0]), normal(0, rows, 77))}
+            return {
+                compiler.compiled(k)[0]
+                for k in kernels_of(jax.grad(lambda x: pr.layer_norm(x)[0, 0]), normal(0, rows, 77))
+            }
 
         self.assertLen(set.union(*map(names, (2, 3, 100, 5000))), 2)
 
     def test_nothing_of_full_size_is_allocated(self):
-        for case in (Case("layer_norm", (1024, 1024), "bfloat16"), Case("softmax", (4096, 256), axes=(0,))):
+        for case in (
+            Case("layer_norm", (1024, 1024), "bfloat16"),
+            Case("softmax", (4096, 256), axes=(0,)),
+        ):
             memory = jax.jit(case.compute).lower(*case.arguments).compile().memory_analysis()
             self.assertLess(memory.temp_size_in_bytes, case.arguments[1].nbytes / 8)
 
     def test_threads_scans_and_devices_at_once(self):
         x = normal(0, 256, 1024)
-        scanned = jax.jit(lambda x: lax.scan(lambda h, _: (pr.softmax(pr.layer_norm(h)), None), x, length=20)[0])
+        scanned = jax.jit(
+            lambda x: lax.scan(lambda h, _: (pr.softmax(pr.layer_norm(h)), None), x, length=20)[0]
+        )
         want = scanned(x)
 
         def work(device):
@@ -170,18 +195,38 @@ class LlvmTest(parameterized.TestCase):
     def test_the_layout_is_that_of_jaxlibs_header(self):
         header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
         # Older headers have other names for these two.
-        renamed = {} if "XLA_FFI_InternalExtension" in header else {"InternalExtension": "Extension_Base"}
-        fields = {} if "XLA_FFI_InvokeContext_Get" in header else {"XLA_FFI_InvokeContext_Get": "XLA_FFI_ExecutionContext_Get"}
-        lines = ['#include "xla/ffi/api/c_api.h"', f"static_assert(XLA_FFI_Extension_Metadata == {layout.METADATA_EXTENSION});"]
-        lines.append(f"static_assert(XLA_FFI_API_MAJOR == {layout.VERSION[0]} && XLA_FFI_API_MINOR >= {layout.VERSION[1]});")
+        renamed = (
+            {} if "XLA_FFI_InternalExtension" in header else {"InternalExtension": "Extension_Base"}
+        )
+        fields = (
+            {}
+            if "XLA_FFI_InvokeContext_Get" in header
+            else {"XLA_FFI_InvokeContext_Get": "XLA_FFI_ExecutionContext_Get"}
+        )
+        lines = [
+            '#include "xla/ffi/api/c_api.h"',
+            f"static_assert(XLA_FFI_Extension_Metadata == {layout.METADATA_EXTENSION});",
+        ]
+        lines.append(
+            f"static_assert(XLA_FFI_API_MAJOR == {layout.VERSION[0]} && XLA_FFI_API_MINOR >= {layout.VERSION[1]});"
+        )
         for name, structure in layout.STRUCTURES.items():
             for field, _ in structure._fields_:
                 if field != "XLA_FFI_Error_GetDetails":
-                    place = f"offsetof(XLA_FFI_{renamed.get(name, name)}, {fields.get(field, field)})"
+                    place = (
+                        f"offsetof(XLA_FFI_{renamed.get(name, name)}, {fields.get(field, field)})"
+                    )
                     lines.append(f"static_assert({place} == {getattr(structure, field).offset});")
         with tempfile.NamedTemporaryFile("w", suffix=".cc") as source:
             print(*lines, sep="\n", file=source, flush=True)
-            command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{jax.ffi.include_dir()}", source.name]
+            command = [
+                "c++",
+                "-std=c++17",
+                "-fsyntax-only",
+                "-w",
+                f"-I{jax.ffi.include_dir()}",
+                source.name,
+            ]
             done = subprocess.run(command, capture_output=True, text=True)
         self.assertEqual(done.returncode, 0, done.stderr)
 
@@ -191,14 +236,21 @@ class ChoiceTest(parameterized.TestCase):
         x = normal(0, 4, 64)
         self.assertEqual(pr.explain(pr.softmax, x)[0].backend, "llvm")
         (record,) = pr.explain(pr.fuse(lambda x: jnp.sin(x).sum()), x)
-        self.assertEqual((record.backend, record.reason), ("xla", "XLA is faster here: 'sin' has no vector code"))
+        self.assertEqual(
+            (record.backend, record.reason), ("xla", "XLA is faster here: 'sin' has no vector code")
+        )
 
     @parameterized.parameters("llvmlite", "handshake", "memory")
     def test_auto_warns_once_and_uses_xla(self, refused):
         sabotage = {
-            "llvmlite": [mock.patch.dict(sys.modules, {compiler.__name__: None}), mock.patch.dict(vars(llvm))],
+            "llvmlite": [
+                mock.patch.dict(sys.modules, {compiler.__name__: None}),
+                mock.patch.dict(vars(llvm)),
+            ],
             "handshake": [mock.patch.object(layout, "VERSION", (7, 0))],
-            "memory": [mock.patch.object(binding, "check_jit_execution", side_effect=OSError("no"))],
+            "memory": [
+                mock.patch.object(binding, "check_jit_execution", side_effect=OSError("no"))
+            ],
         }[refused]
         self.addCleanup(llvm.unavailable.cache_clear)
         llvm.unavailable.cache_clear()
@@ -208,6 +260,8 @@ class ChoiceTest(parameterized.TestCase):
             del llvm.compiler
         with warnings.catch_warnings(record=True, action="always") as caught:
             for length in (3, 5):
-                assert_close(jax.jit(lambda x: pr.softmax(x))(np.ones(length, "f4")), [1 / length] * length)
+                assert_close(
+                    jax.jit(lambda x: pr.softmax(x))(np.ones(length, "f4")), [1 / length] * length
+                )
         self.assertLen([w for w in caught if re.search("run on XLA", str(w.message))], 1)
         self.assertIn("not llvm", pr.explain(pr.softmax, np.ones(3))[0].reason)

@@ -51,7 +51,9 @@ class ServingTest(parameterized.TestCase):
     def test_an_export_runs_without_the_package(self, shape):
         x, scale, folder = normal(0, 5, 8), normal(1, 8), self.folder()
         struct = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype)
-        (folder / "model").write_bytes(jax.export.export(jax.jit(model))(struct, scale).serialize(vjp_order=1))
+        (folder / "model").write_bytes(
+            jax.export.export(jax.jit(model))(struct, scale).serialize(vjp_order=1)
+        )
         np.save(folder / "x", x)
         np.save(folder / "scale", scale)
         python("-c", _WITHOUT_THE_PACKAGE, cwd=folder)
@@ -60,15 +62,23 @@ class ServingTest(parameterized.TestCase):
 
     def test_an_export_for_a_gpu_holds_the_kernels(self):
         require_toolchain()
-        exported = jax.export.export(jax.jit(model), platforms=["cuda", "cpu"])(normal(0, 5, 8), normal(1, 8))
+        exported = jax.export.export(jax.jit(model), platforms=["cuda", "cpu"])(
+            normal(0, 5, 8), normal(1, 8)
+        )
         self.assertEqual(exported.mlir_module().count("@mosaic_gpu_v2"), 2)
 
     def test_the_persistent_cache_hits_in_a_new_process(self):
-        settings = dict(JAX_COMPILATION_CACHE_DIR=str(self.folder()), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0", PALLAS_REDUCE_BACKEND="llvm")
+        settings = dict(
+            JAX_COMPILATION_CACHE_DIR=str(self.folder()),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+            PALLAS_REDUCE_BACKEND="llvm",
+        )
         runs = [python("-c", _WITH_A_CACHE, **settings).split() for _ in range(2)]
         self.assertEqual(runs, [["4", "cache_misses"], ["4", "cache_hits"]])
 
-    @parameterized.product(fn=[pr.softmax, loss_gradient], length=[4096, 50257, 1_100_000], backend=["llvm", "ptx"])
+    @parameterized.product(
+        fn=[pr.softmax, loss_gradient], length=[4096, 50257, 1_100_000], backend=["llvm", "ptx"]
+    )
     def test_donation_writes_in_place(self, fn, length, backend):
         x = normal(0, 3, length)
         large = jax.ShapeDtypeStruct((256, length), x.dtype)
@@ -95,7 +105,9 @@ class ServingTest(parameterized.TestCase):
         op = cases.Op(getattr(pr, stand_in), cases.oracle.softmax)
         with (
             mock.patch.dict(cases.OPS, softmax=op),
-            mock.patch.object(command_line, "standard_cases", lambda: [cases.Case("softmax", (3, 9))]),
+            mock.patch.object(
+                command_line, "standard_cases", lambda: [cases.Case("softmax", (3, 9))]
+            ),
             contextlib.redirect_stdout(io.StringIO()) as output,
         ):
             self.assertEqual(command_line._main(["check"]), status)

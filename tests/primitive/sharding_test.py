@@ -46,24 +46,40 @@ class ShardingTest(parameterized.TestCase):
     def run_sharded(self, fn, args, specs, mesh, target="cpu", reference=None):
         """Checks the values on a CPU. Returns the counts of kernels and of each collective."""
         shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
-        structs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in zip(args, shardings, strict=True)]
+        structs = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s)
+            for x, s in zip(args, shardings, strict=True)
+        ]
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             traced = jax.jit(fn).trace(*structs)
-            compiled = offline.compile_lowered(traced.lower(lowering_platforms=("cpu" if target == "cpu" else "cuda",)))
+            compiled = offline.compile_lowered(
+                traced.lower(lowering_platforms=("cpu" if target == "cpu" else "cuda",))
+            )
         if target == "cpu":
             got = compiled(*map(jax.device_put, args, shardings))
             with pr.use_backend("xla"):
                 assert_close(got, jax.jit(reference or fn)(*args), atol=1e-5)
         text = compiled.as_text()
-        found = re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)
+        found = re.findall(
+            r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(",
+            text,
+        )
         return text.count(KERNEL[target]), collections.Counter(found)
 
     @parameterized.product(style=["explicit", "shard_map", "named on auto"], target=["cpu", "h100"])
     def test_sharded_rows_need_only_the_weight_gradients_sum(self, style, target):
         mesh = mesh_of(AxisType.Auto if "auto" in style else AxisType.Explicit, target)
-        fn = jax.shard_map(norm, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d")) if style == "shard_map" else norm
-        with pr.use_backend({"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"):
-            kernels, collectives = self.run_sharded(train(fn), (G, X, SCALE), (P("d"), P("d"), P()), mesh, target, train(norm))
+        fn = (
+            jax.shard_map(norm, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+            if style == "shard_map"
+            else norm
+        )
+        with pr.use_backend(
+            {"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"
+        ):
+            kernels, collectives = self.run_sharded(
+                train(fn), (G, X, SCALE), (P("d"), P("d"), P()), mesh, target, train(norm)
+            )
         self.assertEqual((kernels, collectives), (4, {"all-reduce": 1}))
 
     @parameterized.parameters([AxisType.Auto], [(AxisType.Explicit, AxisType.Auto)])
@@ -84,9 +100,15 @@ class ShardingTest(parameterized.TestCase):
 
         fn = loss
         if style == "shard_map":
-            fn = jax.shard_map(lambda *a: loss(*a, axis_name="d"), mesh=mesh, in_specs=specs, out_specs=P())
-        with pr.use_backend({"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"):
-            counts = self.run_sharded(train(fn), (G[:, 0], X, LABELS), (P(), *specs), mesh, target, train(loss))
+            fn = jax.shard_map(
+                lambda *a: loss(*a, axis_name="d"), mesh=mesh, in_specs=specs, out_specs=P()
+            )
+        with pr.use_backend(
+            {"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"
+        ):
+            counts = self.run_sharded(
+                train(fn), (G[:, 0], X, LABELS), (P(), *specs), mesh, target, train(loss)
+            )
         self.assertEqual(counts, (2, {"all-gather": 1}))
 
     @parameterized.parameters(True, False)
@@ -97,12 +119,25 @@ class ShardingTest(parameterized.TestCase):
             return y + pr.logsumexp(x, -1, keepdims=True, axis_name=name)
 
         mesh, rows = mesh_of(AxisType.Explicit, shape=(2, 4), names=("d", "e")), P("d", "e")
-        sharded = jax.shard_map(lambda *a: fn(*a, "e"), mesh=mesh, in_specs=(rows, P("e")), out_specs=rows, check_vma=check_vma)
-        self.run_sharded(train(sharded), (G, X, SCALE), (rows, rows, P("e")), mesh, reference=train(fn))
+        sharded = jax.shard_map(
+            lambda *a: fn(*a, "e"),
+            mesh=mesh,
+            in_specs=(rows, P("e")),
+            out_specs=rows,
+            check_vma=check_vma,
+        )
+        self.run_sharded(
+            train(sharded), (G, X, SCALE), (rows, rows, P("e")), mesh, reference=train(fn)
+        )
 
     def test_several_sharded_axes_of_one_row(self):
         mesh = mesh_of(AxisType.Explicit, shape=(2, 4), names=("d", "e"))
-        self.run_sharded(lambda x: (pr.argmax(x), pr.var(x), pr.any(x > 3), pr.prod(x / 99 + 1, 0)), (X,), (P("d", "e"),), mesh)
+        self.run_sharded(
+            lambda x: (pr.argmax(x), pr.var(x), pr.any(x > 3), pr.prod(x / 99 + 1, 0)),
+            (X,),
+            (P("d", "e"),),
+            mesh,
+        )
 
     def test_vmap_closures_and_explain_on_a_mesh(self):
         def fn(x, scale):
@@ -111,18 +146,31 @@ class ShardingTest(parameterized.TestCase):
         mesh, specs = mesh_of(AxisType.Explicit), (P("d"), P())
         inside = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=P("d"))
         for sharded in (fn, inside):
-            self.run_sharded(train(sharded), (G, X, SCALE), (P("d"), *specs), mesh, reference=train(fn))
+            self.run_sharded(
+                train(sharded), (G, X, SCALE), (P("d"), *specs), mesh, reference=train(fn)
+            )
             with jax.set_mesh(mesh):
                 (record,) = pr.explain(sharded, jax.device_put(X, P("d")), SCALE)
             self.assertEqual((record.backend, record.shape), ("llvm", (2, 64)))
-        argmax = jax.shard_map(lambda x: pr.argmax(x, -1), mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+        argmax = jax.shard_map(
+            lambda x: pr.argmax(x, -1), mesh=mesh, in_specs=P("d"), out_specs=P("d")
+        )
         self.run_sharded(argmax, (X,), specs[:1], mesh, reference=lambda x: x.argmax(-1))
 
     def test_two_processes_agree_with_one(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])
         command = [sys.executable, "-m", "tests.primitive.two_processes", port]
-        workers = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for rank in "01"]
+        workers = [
+            subprocess.Popen(
+                [*command, rank],
+                cwd=ROOT,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for rank in "01"
+        ]
         for worker in workers:
             self.addCleanup(worker.kill)
         for worker in workers:

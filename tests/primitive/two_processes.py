@@ -19,10 +19,18 @@ def loss(x, scale, labels):
 def main(port, rank):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address)
+    jax.distributed.initialize(
+        address,
+        2,
+        int(rank),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
     # Gloo would listen on the address of the host's name.
     on_loopback = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    with mock.patch.object(_jax, "make_gloo_tcp_collectives", mock.Mock(side_effect=on_loopback)) as gloo:
+    with mock.patch.object(
+        _jax, "make_gloo_tcp_collectives", mock.Mock(side_effect=on_loopback)
+    ) as gloo:
         mesh = jax.make_mesh((2, 2), ("classes", "rows"))
     gloo.assert_called_once()
 
@@ -30,8 +38,13 @@ def main(port, rank):
     args = rng.random((8, 64), "f4"), rng.random(64, "f4"), np.arange(8, dtype="i4") * 9
     step = jax.jit(jax.value_and_grad(loss, (0, 1)))
     want = jax.device_get(step(*args))
-    shardings = [jax.NamedSharding(mesh, s) for s in (P("rows", "classes"), P("classes"), P("rows"))]
-    sharded = [jax.make_array_from_callback(x.shape, s, x.__getitem__) for x, s in zip(args, shardings, strict=True)]
+    shardings = [
+        jax.NamedSharding(mesh, s) for s in (P("rows", "classes"), P("classes"), P("rows"))
+    ]
+    sharded = [
+        jax.make_array_from_callback(x.shape, s, x.__getitem__)
+        for x, s in zip(args, shardings, strict=True)
+    ]
     with jax.set_mesh(mesh):
         got = step(*sharded)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):

@@ -32,7 +32,13 @@ def _result_dtype(dtype: Any, *arrays: Array | None) -> Any:
 
 
 def _norm(
-    name: str, layer: Any, x: Array, weights: Iterable[Array | None], mask: Any, axes: Axes, features: Axes
+    name: str,
+    layer: Any,
+    x: Array,
+    weights: Iterable[Array | None],
+    mask: Any,
+    axes: Axes,
+    features: Axes,
 ) -> Array:
     spanned = axes_of(name, features, x)
     shape = [size if d in spanned else 1 for d, size in enumerate(x.shape)]
@@ -42,11 +48,15 @@ def _norm(
     return normalize(name, x, None, scale, bias, mask, axis=axes_of(name, axes, x), **options)
 
 
-def feature_norm(name: str, layer: Any, x: Array, weights: Iterable[Array | None], mask: Any) -> Array:
+def feature_norm(
+    name: str, layer: Any, x: Array, weights: Iterable[Array | None], mask: Any
+) -> Array:
     return _norm(name, layer, x, weights, mask, layer.reduction_axes, layer.feature_axes)
 
 
-def group_norm(layer: Any, x: Array, weights: Iterable[Array | None], mask: Any, groups: int) -> Array:
+def group_norm(
+    layer: Any, x: Array, weights: Iterable[Array | None], mask: Any, groups: int
+) -> Array:
     """The last axis becomes (groups, channels in a group), and the latter joins the reduced axes."""
     last, channels = x.ndim - 1, x.shape[-1]
     given = (*range(1, last), last) if layer.reduction_axes is None else layer.reduction_axes

@@ -28,7 +28,9 @@ class LayerNorm(linen.LayerNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         if common.needs_original(self, x):
             return super().__call__(x, mask=mask)
-        return common.feature_norm("layer_norm", self, x, _weights(self, x, self.feature_axes), mask)
+        return common.feature_norm(
+            "layer_norm", self, x, _weights(self, x, self.feature_axes), mask
+        )
 
 
 class RMSNorm(linen.RMSNorm):
@@ -54,5 +56,7 @@ class GroupNorm(linen.GroupNorm):
         if self.group_size is not None:
             groups, rest = divmod(channels, self.group_size)
             if rest:
-                raise ValueError(f"GroupNorm: group_size {self.group_size} does not divide {channels}.")
+                raise ValueError(
+                    f"GroupNorm: group_size {self.group_size} does not divide {channels}."
+                )
         return common.group_norm(self, x, _weights(self, x, -1), mask, groups)

@@ -134,7 +134,9 @@ def normalize(
         sum_dtype = x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype)
         wide = dtypes.widen_float(jnp.promote_types(sum_dtype, dtype))
 
-    def row(x: Row, residual: Row | None, scale: Row | None, offset: Row | None, mask: Row | None) -> Any:
+    def row(
+        x: Row, residual: Row | None, scale: Row | None, offset: Row | None, mask: Row | None
+    ) -> Any:
         h = x.astype(wide)
         if residual is not None:
             h += residual.astype(wide)

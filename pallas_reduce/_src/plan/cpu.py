@@ -16,9 +16,10 @@ _LANES = 32
 _LANES_WITH_MANY_FOLDS = 16
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW, _ROW_PIECE = 2**17, 2**15
-# Columns are folded in tiles whose states stay in L1. Their sums are not blocked, so this length
+# Columns are folded in tiles whose states stay on the stack. Their sums are not blocked, so this length
 # also bounds the rounding error.
-_LONGEST_COLUMN, _COLUMN_TILE = 256, 512
+_LONGEST_COLUMN, _COLUMN_PIECE, _COLUMN_TILE = 256, 64, 2048
+_STACK_BYTES = 2**18
 # Handing work to another thread costs about as much as this many elements.
 _CHUNK_ELEMENTS = 2**16
 _MOST_CHUNKS = 256
@@ -69,12 +70,17 @@ def _chunks(problem: Problem, items: int) -> int:
 def plan_for_cpu(problem: Problem) -> CpuPlan:
     """Plans a collapsed problem that is not empty."""
     graph, shape, length = problem.graph, problem.shape, problem.length
-    tile = min(shape[-1], _COLUMN_TILE) if problem.is_columnar else 0
+    tile = 0
+    if problem.is_columnar:
+        scalars = sum(x.dtype.itemsize for x in graph.nodes if not x.is_row and x.op != "constant")
+        tile = min(shape[-1], _COLUMN_TILE, next_power_of_two(_STACK_BYTES // 4 // (scalars + 4)))
     crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
     lanes = min(_LANES_WITH_MANY_FOLDS if crowded or tile else _LANES, next_power_of_two(shape[-1]))
 
     axis = max(problem.axes, key=shape.__getitem__, default=0)
-    longest, target = (_LONGEST_COLUMN,) * 2 if tile else (_LONGEST_ROW, _ROW_PIECE)
+    longest, target = (_LONGEST_COLUMN, _COLUMN_PIECE) if tile else (_LONGEST_ROW, _ROW_PIECE)
+    if tile and len(graph.passes) == 1 and all(x.param.combine for s in graph.stages for x in s):
+        target = longest  # Nothing is read twice, so a piece need not fit the cache.
     piece = max(target * shape[axis] // length, 1) if length > longest else 0
     pieces = cdiv(shape[axis], piece) if piece else 1
     rows = problem.size // length

@@ -46,7 +46,9 @@ def partition(call: Call, run: shards.Runner, *operands: Array) -> Sequence[Arra
 
         def sharding(x: Any) -> jax.NamedSharding:
             entries = zip(spec, x.shape, shape, strict=True)
-            return jax.NamedSharding(mesh, jax.P(*(n if size == full else () for n, size, full in entries)))
+            return jax.NamedSharding(
+                mesh, jax.P(*(n if size == full else () for n, size, full in entries))
+            )
 
         def local(*arrays: Array) -> list[Array]:
             with compat.unchecked_types():
@@ -56,7 +58,9 @@ def partition(call: Call, run: shards.Runner, *operands: Array) -> Sequence[Arra
 
     def factors(arrays: Sequence[Any], label: str) -> str:
         return ", ".join(
-            " ".join(f"d{d}" if size == shape[d] else f"{label}{i}_{d}" for d, size in enumerate(x.shape))
+            " ".join(
+                f"d{d}" if size == shape[d] else f"{label}{i}_{d}" for d, size in enumerate(x.shape)
+            )
             for i, x in enumerate(arrays)
         )
 

@@ -16,9 +16,8 @@ from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
 from pallas_reduce._src.program import nodes
 from pallas_reduce._src.program.nodes import Node, apply, convert, polynomial, select
 
-# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
-_LN2_HIGH = {FLOAT32: 355 / 512, FLOAT64: 2977044471 / 2**32}
-_LN2_LOW = {FLOAT32: math.log(2) - 355 / 512, FLOAT64: 1.9082149292705877e-10}
+# For float64, ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 2977044471 / 2**32, 1.9082149292705877e-10
 
 
 @functools.cache
@@ -41,31 +40,30 @@ def _expm1_over_r(r: float) -> float:
     return (math.expm1(r) - r) / r**2
 
 
-def _reduced(x: Node) -> tuple[Node, Node]:
-    """(h, q) with exp(x) = 2 * h * (1 + q). Halving the power of two keeps it finite at the top."""
+def _reduced(x: Node) -> tuple[Node, Node, Node]:
+    """(h, r, s) with exp(x) = h * (2 + r * s). Half the power of two stays finite at the top."""
     info = np.finfo(x.dtype)
     x = _clamp(x, (info.minexp - 0.4) * math.log(2), (info.maxexp + 0.4) * math.log(2))
     # Adding this rounds to an integer, and leaves h's exponent in the lowest bits.
     magic = 1.5 * 2.0**info.nmant + info.maxexp - 2
     biased = x * math.log2(math.e) + magic
     k = biased - magic
-    r = (x - k * _LN2_HIGH[x.dtype]) - k * _LN2_LOW[x.dtype]
     if x.dtype == FLOAT32:
-        series = _fit(_expm1_over_r, -0.347, 0.347, 3)
+        r, series = x - k * math.log(2), _fit(_expm1_over_r, -0.347, 0.347, 3)
     else:
-        series = [1 / math.factorial(i) for i in range(2, 14)]
+        r, series = x - k * _LN2_HIGH - k * _LN2_LOW, [1 / math.factorial(i) for i in range(2, 14)]
     half = apply("bitcast", apply("shift_left", _bits(biased), info.nmant), dtype=x.dtype)
-    return half, polynomial(r, [1, *series]) * r
+    return half, r, polynomial(r, [2, *(2 * c for c in series)])
 
 
 def _exp(x: Node) -> Node:
-    half, q = _reduced(x)
-    return (q * 2 + 2) * half
+    half, r, slope = _reduced(x)
+    return (r * slope + 2) * half
 
 
 def _expm1(x: Node) -> Node:
-    half, q = _reduced(x)
-    return select(apply("eq", x, 0), x, (half * q + (half - 0.5)) * 2)
+    half, r, slope = _reduced(x)
+    return select(apply("eq", x, 0), x, (half * (r * slope * 0.5) + (half - 0.5)) * 2)
 
 
 def _tanh(x: Node) -> Node:

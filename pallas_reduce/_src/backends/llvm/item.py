@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.llvm.vectors import INDEX, Builder, Value, index, splat
+from pallas_reduce._src.backends.llvm.vectors import INDEX, Builder, Value, index, paired, splat
 from pallas_reduce._src.plan.problem import Shape, strides
 from pallas_reduce._src.program import monoids, nodes
 from pallas_reduce._src.program.graph import Graph
@@ -29,6 +29,8 @@ class View:
     strides: dict[int, int]
     dtype: np.dtype
     is_summed: bool = False
+    is_streamed: bool = False  # Whether it has the full size, and so is not in the cache.
+    is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +57,29 @@ class Item:
             start = self.b.plus(start, coordinate, steps[d]) if steps[d] else start
         return start
 
+    def _is_paired(self, width: int) -> bool:
+        """Whether a vector has its even elements first. Whole vectors of bfloat16 rows do."""
+        first = next((self.operands[x] for x in self.graph.inputs if x.is_row), self.results[0])
+        return width == self.lanes and self.extents[self.last] >= 32 and first.dtype == dtypes.BFLOAT16
+
     def load(self, view: View, at: Coordinates, width: int) -> Value:
-        offset, spans = self.offset(view.start, view.strides, at), view.strides[self.last]
-        return self.b.spread(
-            self.b.read(view.base, offset, view.dtype, width if spans else 1), width
-        )
+        b, offset = self.b, self.offset(view.start, view.strides, at)
+        if not view.strides[self.last]:
+            return b.spread(b.read(view.base, offset, view.dtype, 1), width)
+        read = b.read_paired if self._is_paired(width) and not view.is_private else b.read
+        return read(view.base, offset, view.dtype, width)
 
     def store(self, view: View, at: Coordinates, x: Value) -> None:
-        offset = self.offset(view.start, view.strides, at)
+        b, offset = self.b, self.offset(view.start, view.strides, at)
+        if view.is_summed and not view.strides[self.last]:
+            x = self.across_lanes(monoids.SUM, x, view.dtype)
+        width = x.type.count
+        is_paired = self._is_paired(width) and not view.is_private
         if view.is_summed:
-            if not view.strides[self.last]:
-                x = self.across_lanes(monoids.SUM, x, view.dtype)
-            before = self.b.read(view.base, offset, view.dtype, x.type.count)
-            x = self.b.operate("add", view.dtype, before, x)
-        self.b.write(x, view.base, offset, view.dtype)
+            x = b.pick(x, np.argsort(paired(width)).tolist()) if is_paired else x
+            x = b.operate("add", view.dtype, b.read(view.base, offset, view.dtype, width), x)
+        write = b.write_paired if is_paired and not view.is_summed else b.write
+        write(x, view.base, offset, view.dtype)
 
     def identity(self, monoid: monoids.Monoid, dtype: np.dtype, width: int) -> Value:
         return splat(monoid.identity(dtype)[0], dtype, width)
@@ -98,9 +109,8 @@ class Item:
         steps = dict(enumerate(strides(self.row_shape)))
         first = self.b.bitcast(self.offset(self.first_position, steps, at), ir.VectorType(INDEX, 1))
         first = self.b.spread(self.b.convert(first, dtypes.INT64, dtype), width)
-        return self.b.add(
-            first, ir.Constant(first.type, [i * steps[self.last] for i in range(width)])
-        )
+        order = paired(width) if self._is_paired(width) else range(width)
+        return self.b.add(first, ir.Constant(first.type, [i * steps[self.last] for i in order]))
 
     def evaluate(
         self, roots: Sequence[Node], env: dict[Node, Value], at: Coordinates, width: int

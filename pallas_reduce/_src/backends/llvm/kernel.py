@@ -97,7 +97,8 @@ class Kernel:
         problem, plan = self.problem, self.plan
         sizes = [(d, d in problem.axes, problem.shape[d]) for d in self.inner]
         steps = [[strides(shape)[d] for d in self.inner] for shape in self.layers]
-        cuts = plan.lanes, plan.tile, plan.axis, plan.piece, self.per_piece
+        streamed = [shape == problem.shape for shape in self.layers]
+        cuts = streamed, plan.lanes, plan.tile, plan.axis, plan.piece, self.per_piece
         return repr((problem.graph.fingerprint, sizes, steps, self.outer, cuts, problem.summed))
 
 
@@ -133,9 +134,8 @@ def _emit_item(
         for d, coordinate in at.items():
             step = 1 if result and kernel.per_piece and d == plan.axis else cuts.get(d)
             start = b.plus(start, coordinate, steps[d] * step if step else table["stride", i, d])
-        views.append(
-            View(base, start, {d: steps[d] for d in kernel.inner}, dtype, bool(summed[result]))
-        )
+        inner = {d: steps[d] for d in kernel.inner}
+        views.append(View(base, start, inner, dtype, bool(summed[result]), shape == problem.shape))
 
     row_shape = squashed(problem.shape, problem.kept)
     piece = at[plan.axis] if plan.piece else INDEX(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.vectors import INDEX, Value, index
 from pallas_reduce._src.plan.problem import strides
@@ -16,6 +17,8 @@ _CHEAP = frozenset(
 )
 # A lane adds this many terms before they join its total, which bounds the rounding error.
 _BLOCK = 64
+# The bytes of a cache line, and the elements that a lone sweep prefetches ahead.
+_LINE, _LEAD = 64, 1024
 
 
 def kept_between_sweeps(graph: Graph) -> list[Node]:
@@ -40,11 +43,12 @@ class _Row:
                 self.b.at(item.scratch, 8 * i * item.size),
                 index(0),
                 steps | {item.last: 1},
-                x.dtype,
+                x.dtype, is_private=True
             )
             for i, x in enumerate(kept_between_sweeps(item.graph))
         }
         self.waiting: list[Node] = []
+        self.sweeps = 0
 
     def sweep(self, roots: Sequence[Node], use: Callable[[Coordinates, list[Value]], None]) -> None:
         item = self.item
@@ -56,6 +60,7 @@ class _Row:
         def visit(at: Coordinates, width: int) -> None:
             env = {x: self.b.spread(self.scalars[x], width) for x in scalars}
             env |= {x: item.load(self.slots[x], at, width) for x in self.waiting if x in needed}
+            self._prefetch(at, width)
             use(at, item.evaluate(roots, env, at, width))
             for x in fresh:
                 item.store(self.slots[x], at, env[x])
@@ -63,6 +68,26 @@ class _Row:
         with item.nested(list(item.extents)[:-1]) as at:
             item.along_last(at, visit)
         self.waiting += fresh
+        self.sweeps += 1
+
+    def _prefetch(self, at: Coordinates, width: int) -> None:
+        """The second sweep works from the cache, so it is the time to fetch the next row."""
+        item, passes = self.item, len(self.item.graph.passes)
+        if self.sweeps != min(1, passes - 1) or len(item.extents) > 1:
+            return
+        lead = item.size if passes > 1 else _LEAD
+        ahead = [(view, lead) for view in item.operands.values() if view.is_streamed]
+        # Where a later sweep writes the results, there is still time to ask for this row's.
+        ahead += [(view, lead * (passes <= 2)) for view in item.results if view.is_streamed]
+        for view, distance in ahead:
+            size = view.dtype.itemsize
+            if dtypes.bits(view.dtype) < 8:
+                continue
+            first = item.offset(view.start, view.strides, at)
+            for line in range(0, width * size, _LINE):
+                self.b.prefetch(
+                    self.b.at(self.b.at(view.base, first, size), distance * size + line)
+                )
 
     def _variable(self, start: Value) -> Value:
         slot = self.b.reserve(start.type)

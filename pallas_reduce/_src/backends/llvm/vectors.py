@@ -80,6 +80,11 @@ def splat(number: Any, dtype: np.dtype, width: int) -> Value:
     return _Splat(ir.VectorType(element, width), text)
 
 
+def paired(width: int) -> list[int]:
+    """The elements that lanes hold when the even ones come first."""
+    return [*range(0, width, 2), *range(1, width, 2)]
+
+
 def _mangled(vector: Any) -> str:
     name = {"float": "f32", "double": "f64"}.get(str(vector.element), str(vector.element))
     return f"v{vector.count}{name}"
@@ -147,19 +152,22 @@ class Builder(ir.IRBuilder):
             return self._as("sitofp" if source.kind == "i" else "uitofp", x, target)
         return self._as(("sext" if source.kind == "i" else "zext") if wider else "trunc", x, target)
 
-    def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
-        if dtype != BFLOAT16:
-            return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
+    def _bfloat16_on_top(self, x: Value) -> Value:
+        """Words whose upper halves are `x`, rounded to nearest even."""
 
         def word(number: int) -> Value:
             return splat(number, UINT32, x.type.count)
 
         bits = self._as("bitcast", x, UINT32)
-        nearest_even = self.add(
-            self.add(bits, word(0x7FFF)), self.and_(self.lshr(bits, word(16)), word(1))
-        )
-        kept = self.select(self.fcmp_unordered("uno", x, x), word(0x7FC00000), nearest_even)
-        return self._as("trunc", self.lshr(kept, word(16)), dtype)
+        is_odd = self.and_(self.lshr(bits, word(16)), word(1))
+        rounded = self.add(self.add(bits, word(0x7FFF)), is_odd)
+        return self.or_(rounded, self._as("sext", self.fcmp_unordered("uno", x, x), UINT32))
+
+    def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
+        if dtype != BFLOAT16:
+            return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
+        top = self.lshr(self._bfloat16_on_top(x), splat(16, UINT32, x.type.count))
+        return self._as("trunc", top, dtype)
 
     def _from_memory(self, x: Value, dtype: np.dtype) -> Value:
         if dtype == BOOL:
@@ -193,6 +201,27 @@ class Builder(ir.IRBuilder):
 
     def write(self, x: Value, base: Value, offset: Value | int, dtype: np.dtype) -> None:
         self.store(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), align=1)
+
+    def read_paired(self, base: Value, offset: Value, dtype: np.dtype, width: int) -> Value:
+        """Like `read`, in `paired` order. bfloat16 then needs no shuffle to widen or narrow."""
+        if dtype != BFLOAT16:
+            return self.pick(self.read(base, offset, dtype, width), paired(width))
+        words = self.read(self.at(base, offset, 2), 0, UINT32, width // 2)
+        even = self.shl(words, splat(16, UINT32, width // 2))
+        odd = self.and_(words, splat(0xFFFF0000, UINT32, width // 2))
+        return self._as("bitcast", self.pick(even, range(width), odd), FLOAT32)
+
+    def write_paired(self, x: Value, base: Value, offset: Value, dtype: np.dtype) -> None:
+        width, half = x.type.count, x.type.count // 2
+        if dtype != BFLOAT16:
+            return self.write(self.pick(x, np.argsort(paired(width)).tolist()), base, offset, dtype)
+        even, odd = (self._bfloat16_on_top(self.pick(x, range(at, at + half))) for at in (0, half))
+        low, high = self.lshr(even, splat(16, UINT32, half)), self.and_(odd, splat(0xFFFF0000, UINT32, half))
+        return self.write(self.or_(low, high), self.at(base, offset, 2), 0, UINT32)
+
+    def prefetch(self, address: Value) -> None:
+        """Asks for a line to be brought into the L2 cache. No address can make this fault."""
+        self.external("llvm.prefetch.p0", ir.VoidType(), [address, WORD(0), WORD(2), WORD(1)])
 
     def _narrow(self, x: Value, dtype: np.dtype) -> Value:
         if dtypes.bits(dtype) == 4:

@@ -83,7 +83,9 @@ def load(address: Address, size: int, guard: Value = TRUE) -> list[Value]:
         return [w for at in range(0, size, WIDEST) for w in load(address + at, WIDEST, guard)]
     count = max(size // 4, 1)
     zeros, types = [constant(0, UINT32)] * count, [UINT32] * count
-    text = f"ld.{address.space}.{_suffix(size)} {_registers(0, count)}, [${count}+{address.offset}];"
+    text = (
+        f"ld.{address.space}.{_suffix(size)} {_registers(0, count)}, [${count}+{address.offset}];"
+    )
     if guard.constant is None:
         return ptx(f"@${count + 1} {text}", [address.base, guard, *zeros], types, tied=count)
     return ptx(text, [address.base], types) if guard.constant else zeros
