@@ -75,7 +75,7 @@ def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thu
 
 
 def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thunk] | None:
-    """The Triton kernels that JAX shipped up to 0.11. Their norms take rank 3 and need an offset."""
+    """JAX shipped these Triton kernels up to 0.11. The norms take rank 3 and need an offset."""
     module = _optional(f"jax.experimental.pallas.ops.gpu.{op}")
     too_long = args[backward].shape[-1] > 16384
     if (

@@ -1,4 +1,4 @@
-"""A transformer's norm and softmax at real size: their error, and how they run here and on an H100."""
+"""A norm and a softmax at real size: their error, and how they run here and on an H100."""
 
 import jax
 import jax.numpy as jnp

@@ -153,7 +153,7 @@ def load(folder: pathlib.Path) -> tuple[Llama, Parameters]:
     extras = [key for key in ("rope_scaling", "attention_bias", "mlp_bias") if config.get(key)]
     if config.get("model_type") != "llama" or extras:
         raise ValueError(
-            f"{folder}: this example runs plain Llama models, with none of {extras or 'the variants'}."
+            f"{folder}: only Llama models without biases or rope scaling can run here."
         )
     heads = config["num_attention_heads"]
     model = Llama(

@@ -16,11 +16,12 @@ def _signature(fn):
 def _entry(name):
     prose, marker, example = inspect.getdoc(getattr(pr, name)).partition(">>>")
     prose = re.sub(r"^  (\w+):", r"- `\1`:", prose.replace("Args:\n", ""), flags=re.M)
-    return f"## {name}\n\n`pr.{name}{_signature(getattr(pr, name))}`\n\n{prose}```python\n{marker}{example}\n```\n"
+    title = f"## {name}\n\n`pr.{name}{_signature(getattr(pr, name))}`"
+    return f"{title}\n\n{prose}```python\n{marker}{example}\n```\n"
 
 
 def text():
-    head = "# API reference\n\n`make docs` builds this page from the docstrings. The layers are in [models.md](models.md).\n"
+    head = "# API reference\n\n`make docs` builds this page from the docstrings.\n"
     return "\n".join([head, *map(_entry, sorted(pr.__all__))])
 
 

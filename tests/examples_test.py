@@ -23,10 +23,16 @@ PAGES = [
 CONFIG = dict(model_type="llama", num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
 CONFIG |= dict(hidden_size=32, rms_norm_eps=1e-5, rope_theta=1e4)
 LAYER = {
-    "input_layernorm": (32,), "post_attention_layernorm": (32,),
-    "self_attn.q_proj": (32, 32), "self_attn.k_proj": (16, 32), "self_attn.v_proj": (16, 32),
-    "self_attn.o_proj": (32, 32), "mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48),
-}  # fmt: skip
+    "input_layernorm": (32,),
+    "post_attention_layernorm": (32,),
+    "self_attn.q_proj": (32, 32),
+    "self_attn.k_proj": (16, 32),
+    "self_attn.v_proj": (16, 32),
+    "self_attn.o_proj": (32, 32),
+    "mlp.gate_proj": (48, 32),
+    "mlp.up_proj": (48, 32),
+    "mlp.down_proj": (32, 48),
+}
 
 
 class ExampleTest(parameterized.TestCase):

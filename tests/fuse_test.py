@@ -38,7 +38,8 @@ class FuseTest(parameterized.TestCase):
 
     @parameterized.parameters(BACKENDS)
     def test_each_elementary_function_and_its_derivative(self, backend):
-        names = """arccos arcsin arcsinh arctan arctanh cbrt ceil cosh exp2 log log2 log10 sinh sqrt tan"""
+        names = """arccos arcsin arcsinh arctan arctanh cbrt ceil cosh exp2 log
+        log2 log10 sinh sqrt tan"""
         unary = [*(getattr(jnp, name) for name in names.split()), lax.erfc, lax.logistic, lax.rsqrt]
         unary += [
             lambda x: jnp.arccosh(2 + x),

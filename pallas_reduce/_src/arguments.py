@@ -76,7 +76,8 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def check_broadcasts(name: str, argument: str, value: Array | None, shape: Sequence[int]) -> None:
     if value is not None and not broadcasts_to(value.shape, shape):
         raise ValueError(
-            f"{name}: {argument} has shape {value.shape}, which does not broadcast to {tuple(shape)}."
+            f"{name}: {argument} has shape {value.shape},"
+            f" which does not broadcast to {tuple(shape)}."
         )
 
 
@@ -102,33 +103,32 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
     """
     parameters = fn.__code__.co_varnames[1 : fn.__code__.co_argcount]
 
-    @functools.cache
-    def compiled(name: str) -> Callable[..., Any]:
-        def run(static: tuple[Any, ...], *arrays: Any, **traced: Any) -> Any:
-            with config.use_backend(static[0]):
-                given = [None if x is None else jnp.asarray(x) for x in arrays]
-                return fn(name, *given, **dict(static[1:]), **traced)
+    @functools.lru_cache(maxsize=1024)
+    def compiled(name: str, backend: str, *static: tuple[str, Any]) -> Callable[..., T]:
+        options = dict(static)
+        if "axis" in options:
+            options["axis"] = static_axis(name, options["axis"])
+
+        def run(*arrays: Any, **traced: Any) -> T:
+            given = [
+                None if x is None and i else as_array(name, parameters[i], x)
+                for i, x in enumerate(arrays)
+            ]
+            with config.use_backend(backend):
+                return fn(name, *given, **options, **traced)
 
         run.__name__ = run.__qualname__ = name
-        return jax.jit(run, static_argnums=0)
+        return jax.jit(run)
 
-    def dispatch(name: str, *arrays: Any, **options: Any) -> Any:
-        for i, x in enumerate(arrays):
-            if not isinstance(x, _ARRAY_LIKE) and (x is not None or i == 0):
-                as_array(name, parameters[i], x)
-        static: list[Any] = [config.current_backend()]
-        traced = {}
-        for key, value in options.items():
-            if key == "axis":
-                static.append((key, static_axis(name, value)))
-            elif (
-                value is not None
-                and not isinstance(value, float | int)
-                and isinstance(value, _ARRAYS)
-            ):
-                traced[key] = value
-            else:
-                static.append((key, value))
-        return compiled(name)(tuple(static), *arrays, **traced)
+    def dispatch(name: str, *arrays: Any, **options: Any) -> T:
+        backend, traced = config.current_backend(), {}
+        try:
+            call = compiled(name, backend, *options.items())
+        except TypeError:  # An option is an array or a list, and has no hash.
+            if "axis" in options:
+                options["axis"] = static_axis(name, options["axis"])
+            traced = {k: options.pop(k) for k in list(options) if isinstance(options[k], _ARRAYS)}
+            call = compiled(name, backend, *options.items())
+        return call(*arrays, **traced)
 
     return dispatch

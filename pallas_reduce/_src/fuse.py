@@ -41,6 +41,9 @@ def _mesh_axes(name: str, axis_name: AxisName, axes: Sequence[int]) -> tuple[Any
             f"{name}: axis_name {axis_name!r} must name axes of an enclosing shard_map, which here"
             f" are {manual}, and the call must reduce over an axis."
         )
+    # Without those types, nothing tells a per-row cotangent from one device's share of it.
+    if names and not compat.varying_axes(jax.typeof(lax.axis_index(names))):
+        raise ValueError(f"{name}: axis_name needs a shard_map with check_vma=True, the default.")
     return names
 
 
@@ -196,6 +199,7 @@ def fuse(
     name = getattr(getattr(fn, "func", fn), "__name__", "fuse").replace("<lambda>", "fuse")
 
     def traced(backend: str, *args: Any, **kwargs: Any) -> Any:
+        tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs))
         if not leaves:
             raise TypeError(f"{name}: a fused function needs at least one array operand.")

@@ -208,7 +208,8 @@ class LlvmTest(parameterized.TestCase):
             f"static_assert(XLA_FFI_Extension_Metadata == {layout.METADATA_EXTENSION});",
         ]
         lines.append(
-            f"static_assert(XLA_FFI_API_MAJOR == {layout.VERSION[0]} && XLA_FFI_API_MINOR >= {layout.VERSION[1]});"
+            f"static_assert(XLA_FFI_API_MAJOR == {layout.VERSION[0]}"
+            f" && XLA_FFI_API_MINOR >= {layout.VERSION[1]});"
         )
         for name, structure in layout.STRUCTURES.items():
             for field, _ in structure._fields_:

@@ -5,7 +5,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl.testing import parameterized
 from numpy.testing import assert_array_equal
 
@@ -56,8 +55,13 @@ class KernelTest(parameterized.TestCase):
                 self.assertGreater(x.loaded[16] / x.loaded.total(), 0.98)
 
     @parameterized.parameters(
-        ("layer_norm", 1536, 260), ("softmax", 1536, 260), ("layer_norm", 1031, 9), ("softmax", 33, 70), ("layer_norm", 40_001, 8), ("logsumexp", 270_001, 8)
-    )  # fmt: skip
+        ("layer_norm", 1536, 260),
+        ("softmax", 1536, 260),
+        ("layer_norm", 1031, 9),
+        ("softmax", 33, 70),
+        ("layer_norm", 40_001, 8),
+        ("logsumexp", 270_001, 8),
+    )
     def test_a_row_has_the_same_bits_alone_and_at_every_alignment(self, op, length, rows):
         dtype = "float32" if length == 1536 else "bfloat16"
         x, g, scale = (
@@ -215,8 +219,15 @@ class KernelTest(parameterized.TestCase):
                 self.assertLess(len(harness.compile_kernel(kernel).module.code), 6000)
 
     @parameterized.parameters(
-        static.rows("layer_norm", 128), static.rows("layer_norm", 8192), static.rows("rms_norm", 768, "float32"), static.rows("softmax", 4096), static.rows("mean_normalize", 16384, "float32", backward=False), static.rows("softmax", 131072), static.Case("softmax", (128, 256, 4096), axis=1), static.rows("cross_entropy", 50257, budget="bytes")
-    )  # fmt: skip
+        static.rows("layer_norm", 128),
+        static.rows("layer_norm", 8192),
+        static.rows("rms_norm", 768, "float32"),
+        static.rows("softmax", 4096),
+        static.rows("mean_normalize", 16384, "float32", backward=False),
+        static.rows("softmax", 131072),
+        static.Case("softmax", (128, 256, 4096), axis=1),
+        static.rows("cross_entropy", 50257, budget="bytes"),
+    )
     def test_static_budget(self, case):
         self.assertEqual(
             [f.misses(case.budget) for f in static.measure(case)], [[]] * (1 + case.backward)

@@ -28,8 +28,13 @@ class PlannerTest(parameterized.TestCase):
             self.skipTest("Mosaic GPU needs jax 0.11.2 or later")
 
     @parameterized.parameters(
-        ((64, 128), -1, "warp"), ((64, 8192), -1, "block"), ((1, 128256), -1, "cluster"), ((4, 2**20), -1, "stream"), ((1, 2**28), -1, "split"), ((4, 256, 64), 1, "column")
-    )  # fmt: skip
+        ((64, 128), -1, "warp"),
+        ((64, 8192), -1, "block"),
+        ((1, 128256), -1, "cluster"),
+        ((4, 2**20), -1, "stream"),
+        ((1, 2**28), -1, "split"),
+        ((4, 256, 64), 1, "column"),
+    )
     def test_schedule(self, shape, axis, schedule):
         self.assertEqual(records("softmax", shape, axis)[0].schedule, schedule)
 

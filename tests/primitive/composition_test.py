@@ -92,6 +92,7 @@ class CompositionTest(parameterized.TestCase):
         python(
             "-c",
             "import jax, sys; before = dict(jax.config.values); import pallas_reduce;"
-            "assert jax.config.values == before; assert 'jax.experimental.pallas' not in sys.modules;"
+            "assert jax.config.values == before;"
+            "assert 'jax.experimental.pallas' not in sys.modules;"
             "jax.config.update('jax_num_cpu_devices', 3); assert jax.device_count() == 3",
         )

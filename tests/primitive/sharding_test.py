@@ -111,8 +111,12 @@ class ShardingTest(parameterized.TestCase):
             )
         self.assertEqual(counts, (2, {"all-gather": 1}))
 
-    @parameterized.parameters(True, False)
-    def test_axis_name_with_weights_and_a_second_mesh_axis(self, check_vma):
+    def test_axis_name_needs_checked_types(self):
+        options = dict(mesh=mesh_of(AxisType.Auto), in_specs=P("d"), out_specs=P(), check_vma=False)
+        with self.assertRaisesRegex(ValueError, "check_vma=True"):
+            jax.shard_map(lambda x: pr.logsumexp(x, axis_name="d"), **options)(X)
+
+    def test_axis_name_with_weights_and_a_second_mesh_axis(self):
         def fn(x, scale, name=None):
             fused = pr.fuse(lambda x: x * SCALE + jnp.argmax(x) / 64, axis_name=name)
             y = pr.softmax(fused(pr.layer_norm(x, scale, axis_name=name)), axis_name=name)
@@ -120,11 +124,7 @@ class ShardingTest(parameterized.TestCase):
 
         mesh, rows = mesh_of(AxisType.Explicit, shape=(2, 4), names=("d", "e")), P("d", "e")
         sharded = jax.shard_map(
-            lambda *a: fn(*a, "e"),
-            mesh=mesh,
-            in_specs=(rows, P("e")),
-            out_specs=rows,
-            check_vma=check_vma,
+            lambda *a: fn(*a, "e"), mesh=mesh, in_specs=(rows, P("e")), out_specs=rows
         )
         self.run_sharded(
             train(sharded), (G, X, SCALE), (rows, rows, P("e")), mesh, reference=train(fn)

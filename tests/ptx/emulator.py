@@ -102,7 +102,7 @@ class _Batch:
         if arg in self.pending:
             self.in_flight = max(self.in_flight, self.requested)
             self.pending, self.requested = set(), 0
-        if dtype == bool:
+        if t == "pred":
             return bits.astype(bool, copy=False)
         return bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
 

@@ -32,7 +32,8 @@ gpu_device_info {{
   registers_per_core_limit: 65536 registers_per_block_limit: 65536 clock_rate_ghz: 1.98
   cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
 }}
-platform_name: "CUDA" device_description_str: "NVIDIA {name}" dnn_version_info {{ major: 9 minor: 10 }}
+platform_name: "CUDA" device_description_str: "NVIDIA {name}"
+dnn_version_info {{ major: 9 minor: 10 }}
 """
 
 
@@ -74,7 +75,7 @@ def devices(name="h100", count=1):
 
 @contextlib.contextmanager
 def _with_the_wheels_tools():
-    """Mosaic prefers a system toolkit to the wheels, unless a link in the working folder says no."""
+    """Mosaic prefers a system toolkit to the wheels, unless a link in the working folder wins."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if root := _wheels():
             os.symlink(root, "cuda_sdk_lib")

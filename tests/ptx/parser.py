@@ -74,7 +74,9 @@ def parse(ptx):
         elif declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", statement):
             dtype = TYPES[declared[1]]
             for name in re.findall(r"([%\w]+)(?:<\d+>)?", declared[2]):
-                module.registers[name] = dtype if dtype == bool else np.dtype(f"u{dtype.itemsize}")
+                module.registers[name] = (
+                    dtype if dtype.kind == "b" else np.dtype(f"u{dtype.itemsize}")
+                )
         elif not statement.startswith("."):
             guard, op, rest = re.match(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", statement, re.S).groups()
             args = [arg.strip() for arg in re.findall(r"\s*\{.*?\}|[^,]+", rest)]

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 from jax import Array
 
+from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import llvm, mosaic, xla
 from pallas_reduce._src.plan.cpu import plan_for_cpu
-from pallas_reduce._src.program import machine
-from pallas_reduce._src.program.nodes import Node
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.planner import plan_for_gpu
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.thresholds import THRESHOLDS
+from pallas_reduce._src.program import machine
+from pallas_reduce._src.program.nodes import Node
 
 BACKENDS = ("auto", "xla", "mosaic", "llvm")
 _BEST = {"cuda": "mosaic", "cpu": "llvm"}

@@ -19,7 +19,7 @@ from pallas_reduce._src.ops import gemv, losses, norms, reducers, softmax, stati
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """`kinds` says what the operands hold. Only an op that `is_general` takes masks and many axes."""
+    """`kinds` says what the operands hold. A general op takes masks and several axes."""
 
     call: Callable[..., Any]
     formula: Callable[..., list[Expected]]

@@ -112,7 +112,7 @@ def mean_normalize(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expec
 def _norm(
     axes: Axes, keep: Values, g: Values, x: Values, *weights: Values, centered: bool, epsilon: float
 ) -> list[Expected]:
-    scale, offset = (*weights, *(1.0, 0.0)[len(weights) :])
+    scale, offset = weights[0] if weights else 1.0, weights[1] if weights[1:] else 0.0
     mean = _mean(x, axes, keep) * centered
     factor = (_mean((x - mean) ** 2, axes, keep) + epsilon) ** -0.5
     unit, h, slack = (x - mean) * factor, g * scale, 1 + np.abs(mean) * factor

@@ -57,7 +57,7 @@ def feature_norm(
 def group_norm(
     layer: Any, x: Array, weights: Iterable[Array | None], mask: Any, groups: int
 ) -> Array:
-    """The last axis becomes (groups, channels in a group), and the latter joins the reduced axes."""
+    """The last axis becomes (groups, channels in a group), and the latter is reduced too."""
     last, channels = x.ndim - 1, x.shape[-1]
     given = (*range(1, last), last) if layer.reduction_axes is None else layer.reduction_axes
     *axes, final = axes_of("GroupNorm", given, x)

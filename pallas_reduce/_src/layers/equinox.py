@@ -45,7 +45,7 @@ def swap_norms(model: Model) -> Model:
 
     Subclasses of Equinox's norms may compute something else, so they stay as they are.
     """
-    ours = {eqx.nn.LayerNorm: LayerNorm, eqx.nn.RMSNorm: RMSNorm}
+    ours: dict[Any, Any] = {eqx.nn.LayerNorm: LayerNorm, eqx.nn.RMSNorm: RMSNorm}
 
     def swap(node: Any) -> Any:
         if type(node) not in ours:

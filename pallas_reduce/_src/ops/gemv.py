@@ -73,7 +73,8 @@ def _gemv(
 ) -> Array:
     if w.ndim != 2 or x.ndim == 0 or x.shape[-1] != w.shape[1]:
         raise ValueError(
-            f"{name}: w has shape {w.shape} and x has shape {x.shape}. They must be [M, K] and [..., K]."
+            f"{name}: w has shape {w.shape} and x has shape {x.shape}."
+            " They must be [M, K] and [..., K]."
         )
     if not dtypes.is_float(x.dtype):
         raise TypeError(f"{name}: x must hold floats, but has dtype {x.dtype}.")

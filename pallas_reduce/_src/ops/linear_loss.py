@@ -98,7 +98,7 @@ def linear_cross_entropy(
     """`cross_entropy(x @ weight, labels)`, without ever holding all the logits.
 
     `x` is `[..., H]` and `weight` is `[H, classes]`. The classes are taken in chunks, and the
-    backward pass computes each chunk's logits again: four matrix products where plain JAX has three.
+    backward pass computes each chunk's logits again: four products where plain JAX has three.
 
     >>> pr.linear_cross_entropy(jnp.ones((2, 4)), jnp.ones((4, 1)), jnp.array([0, 0]))
     Array([0., 0.], dtype=float32)

@@ -40,7 +40,7 @@ class Loss:
             )
         if labels.shape != shape:
             raise ValueError(
-                f"{name}: labels has shape {labels.shape}, but needs shape {shape}: one label per row."
+                f"{name}: labels has shape {labels.shape}, but needs {shape}: one per row."
             )
         if classes == 0:
             raise ValueError(f"{name}: there are no classes.")

@@ -61,7 +61,7 @@ def _result_dtype(name: str, dtype: np.dtype, promote_integers: bool) -> np.dtyp
     if promote_integers:
         wanted = "uint64" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "int64"
         return jax.dtypes.canonicalize_dtype(wanted)
-    return dtypes.INT32 if dtype == bool else dtype
+    return dtypes.INT32 if dtype == dtypes.BOOL else dtype
 
 
 @operation

@@ -16,8 +16,8 @@ _LANES = 32
 _LANES_WITH_MANY_FOLDS = 16
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW, _ROW_PIECE = 2**17, 2**15
-# Columns are folded in tiles whose states stay on the stack. Their sums are not blocked, so this length
-# also bounds the rounding error.
+# Columns are folded in tiles whose states stay on the stack. Their sums are not blocked, so this
+# length also bounds the rounding error.
 _LONGEST_COLUMN, _COLUMN_PIECE, _COLUMN_TILE = 256, 64, 2048
 _STACK_BYTES = 2**18
 # Handing work to another thread costs about as much as this many elements.

@@ -89,7 +89,7 @@ class Problem:
 
     @functools.cached_property
     def looped(self) -> tuple[int, ...]:
-        """The kept dimensions that all summed rows share, so that a worker can add up along them."""
+        """The kept dimensions that all summed rows share, along which a worker adds up."""
         shared = (d for d in self.kept if all(d in self.summed[i] for i in self.summed_rows))
         return tuple(shared) if self.summed_rows else ()
 

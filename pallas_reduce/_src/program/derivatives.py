@@ -105,7 +105,7 @@ def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
     statistics = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
-    offers = jaxprs.variables(pick(reusable, ys)), []
+    offers = [jaxprs.variables(pick(reusable, ys)), []]
     cut = min((jaxprs.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
     new = [v for v in cut if v not in at_hand]

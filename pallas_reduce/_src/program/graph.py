@@ -103,12 +103,11 @@ def with_elementary_folds(graph: Graph, length: Any) -> Graph:
 
     The formulas then share work with the rest of the program, such as softmax's exponentials.
     """
-    one = nodes.constant(1, dtypes.BOOL)
 
     def count_directly(x: Node, args: list[Node]) -> Node:
-        if x.op == "field" and args[0].param is monoids.SUM:
-            if args[0].args[0] is nodes.convert(one, x.dtype):
-                return length_as(length, x.dtype)
+        is_sum = x.op == "field" and args[0].param is monoids.SUM
+        if is_sum and args[0].args[0] is nodes.convert(monoids.EVERY, x.dtype):
+            return length_as(length, x.dtype)
         return rebuild(x, args)
 
     def spell_out(x: Node, args: list[Node]) -> Node:

@@ -50,8 +50,9 @@ class Program:
             env[v] = nodes.placeholder(i, v.aval.dtype, is_row=is_row(v.aval))
 
         def read(atom: Any) -> Node:
+            dtype = atom.aval.dtype
             if isinstance(atom, Literal):
-                return nodes.constant(atom.val, atom.aval.dtype)
+                return nodes.constant(atom.val, dtype)
             return env[atom]
 
         for eqn in flat.jaxpr.eqns:

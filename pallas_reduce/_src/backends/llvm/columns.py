@@ -22,7 +22,13 @@ class _Columns:
     def _slot(self, x: Node) -> View:
         item = self.item
         memory = item.b.reserve(BYTE, item.extents[item.last] * x.dtype.itemsize)
-        return View(memory, index(0), dict.fromkeys(item.extents, 0) | {item.last: 1}, x.dtype, is_private=True)
+        return View(
+            memory,
+            index(0),
+            dict.fromkeys(item.extents, 0) | {item.last: 1},
+            x.dtype,
+            is_private=True,
+        )
 
     def line(self, roots: Sequence[Node], at: Coordinates, use: Use) -> None:
         item = self.item

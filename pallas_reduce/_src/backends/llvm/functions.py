@@ -40,7 +40,7 @@ def _expm1_over_r(r: float) -> float:
     return (math.expm1(r) - r) / r**2
 
 
-def _reduced(x: Node) -> tuple[Node, Node, Node]:
+def _reduced(x: Node, degree: int) -> tuple[Node, Node, Node]:
     """(h, r, s) with exp(x) = h * (2 + r * s). Half the power of two stays finite at the top."""
     info = np.finfo(x.dtype)
     x = _clamp(x, (info.minexp - 0.4) * math.log(2), (info.maxexp + 0.4) * math.log(2))
@@ -49,7 +49,7 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
     biased = x * math.log2(math.e) + magic
     k = biased - magic
     if x.dtype == FLOAT32:
-        r, series = x - k * math.log(2), _fit(_expm1_over_r, -0.347, 0.347, 3)
+        r, series = x - k * math.log(2), _fit(_expm1_over_r, -0.347, 0.347, degree)
     else:
         r, series = x - k * _LN2_HIGH - k * _LN2_LOW, [1 / math.factorial(i) for i in range(2, 14)]
     half = apply("bitcast", apply("shift_left", _bits(biased), info.nmant), dtype=x.dtype)
@@ -57,12 +57,12 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
 
 
 def _exp(x: Node) -> Node:
-    half, r, slope = _reduced(x)
+    half, r, slope = _reduced(x, degree=3)
     return (r * slope + 2) * half
 
 
 def _expm1(x: Node) -> Node:
-    half, r, slope = _reduced(x)
+    half, r, slope = _reduced(x, degree=4)  # Its result is smaller than exp's.
     return select(apply("eq", x, 0), x, (half * (r * slope * 0.5) + (half - 0.5)) * 2)
 
 

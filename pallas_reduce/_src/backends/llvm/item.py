@@ -35,7 +35,7 @@ class View:
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """`extents` are the item's sizes along the reduced dimensions, and the last one if it is kept."""
+    """`extents` are its sizes along the reduced dimensions, and the last one if that is kept."""
 
     b: Builder
     graph: Graph
@@ -60,7 +60,9 @@ class Item:
     def _is_paired(self, width: int) -> bool:
         """Whether a vector has its even elements first. Whole vectors of bfloat16 rows do."""
         first = next((self.operands[x] for x in self.graph.inputs if x.is_row), self.results[0])
-        return width == self.lanes and self.extents[self.last] >= 32 and first.dtype == dtypes.BFLOAT16
+        return (
+            width == self.lanes and self.extents[self.last] >= 32 and first.dtype == dtypes.BFLOAT16
+        )
 
     def load(self, view: View, at: Coordinates, width: int) -> Value:
         b, offset = self.b, self.offset(view.start, view.strides, at)
@@ -140,7 +142,7 @@ class Item:
             yield {d: loops.enter_context(self.b.loop(0, self.extents[d])) for d in dims}
 
     def along_last(self, at: Coordinates, visit: Callable[[Coordinates, int], None]) -> None:
-        """Whole vectors, then the tail as the same code on a narrower vector: there are no masks."""
+        """Whole vectors, then the tail as the same code on a narrower vector, with no masks."""
         whole, tail = divmod(self.extents[self.last], self.lanes)
         if whole:
             with self.b.loop(0, whole * self.lanes, self.lanes) as j:

@@ -42,9 +42,9 @@ CallFrame = _extensible(
     attrs=Attrs,
     future=c_void_p,
 )
-_FUNCTIONS = """Error_Create Error_GetDetails Error_Destroy Handler_Register Stream_Get Type_Register
-InvokeContext_Get State_Set State_Get DeviceMemory_Allocate DeviceMemory_Free ThreadPool_Schedule
-ThreadPool_NumThreads Future_Create Future_SetAvailable""".split()
+_FUNCTIONS = """Error_Create Error_GetDetails Error_Destroy Handler_Register Stream_Get
+Type_Register InvokeContext_Get State_Set State_Get DeviceMemory_Allocate DeviceMemory_Free
+ThreadPool_Schedule ThreadPool_NumThreads Future_Create Future_SetAvailable""".split()
 Api = _extensible(
     "Api",
     api_version=Version,

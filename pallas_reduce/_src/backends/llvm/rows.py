@@ -13,7 +13,8 @@ from pallas_reduce._src.program.graph import Graph
 from pallas_reduce._src.program.nodes import Node
 
 _CHEAP = frozenset(
-    "abs add and bitcast convert eq ge gt input iota le lt max min mul narrow ne neg or select sub xor".split()
+    """abs add and bitcast convert eq ge gt input iota le lt max min mul narrow ne neg or select
+    sub xor""".split()
 )
 # A lane adds this many terms before they join its total, which bounds the rounding error.
 _BLOCK = 64
@@ -43,7 +44,8 @@ class _Row:
                 self.b.at(item.scratch, 8 * i * item.size),
                 index(0),
                 steps | {item.last: 1},
-                x.dtype, is_private=True
+                x.dtype,
+                is_private=True,
             )
             for i, x in enumerate(kept_between_sweeps(item.graph))
         }

@@ -178,7 +178,7 @@ class Builder(ir.IRBuilder):
         return self.convert(x, dtype, dtypes.widen(dtype))
 
     def _nibbles(self, address: Value, dtype: np.dtype, width: int) -> Value:
-        """4-bit values are packed from the low end. Each lane shifts its own to the top and back."""
+        """The first value is a word's lowest. Each lane shifts its own to the top and back."""
         group = 8 if width % 8 == 0 else 2
         packed = self.load(
             address, typ=ir.VectorType(ir.IntType(4 * group), width // group), align=1
@@ -216,7 +216,10 @@ class Builder(ir.IRBuilder):
         if dtype != BFLOAT16:
             return self.write(self.pick(x, np.argsort(paired(width)).tolist()), base, offset, dtype)
         even, odd = (self._bfloat16_on_top(self.pick(x, range(at, at + half))) for at in (0, half))
-        low, high = self.lshr(even, splat(16, UINT32, half)), self.and_(odd, splat(0xFFFF0000, UINT32, half))
+        low, high = (
+            self.lshr(even, splat(16, UINT32, half)),
+            self.and_(odd, splat(0xFFFF0000, UINT32, half)),
+        )
         return self.write(self.or_(low, high), self.at(base, offset, 2), 0, UINT32)
 
     def prefetch(self, address: Value) -> None:
@@ -239,7 +242,7 @@ class Builder(ir.IRBuilder):
         return result
 
     def operate(self, op: str, dtype: np.dtype, *args: Value, fuses: bool = False) -> Value:
-        """An operation on values of `dtype`. A product and a sum that both `fuse` may become one."""
+        """An operation on values of `dtype`. A product that `fuses` may join a sum."""
         kind = {"f": 0, "i": 1}.get(dtype.kind, 2)
         if op in _COMPARISONS:
             floats = self.fcmp_unordered if op == "ne" else self.fcmp_ordered

@@ -65,7 +65,7 @@ def evaluate(
 
 
 def identity(stage: Sequence[Node]) -> State:
-    state = []
+    state: State = []
     for fold in stage:
         types = [field.dtype for field in monoids.fields(fold)]
         state += map(values.constant, fold.param.identity(*types), types)

@@ -91,7 +91,7 @@ def all_reduce(
 
 
 def add_across_teams(thread: Thread, scratch: Address, sums: list[Value]) -> list[Value]:
-    """Adds up the accumulators of a block's teams, in a fixed order. The first team gets the sum."""
+    """Adds up the accumulators of a block's teams, in a fixed order, for the first team."""
     kernel = thread.kernel
     team = kernel.inner * kernel.threads
     for mask in _masks(1, kernel.inner) + _masks(team, max(WARP // team, 1)):

@@ -56,7 +56,7 @@ def launch(kernel: Kernel, operands: Sequence[Array], totals: Sequence[Array] = 
         ),
     )
     given = zip((*operands, *totals), written, strict=False)
-    arguments = [jax.new_ref(x) if is_written else x for x, is_written in given]
+    arguments: list[Any] = [jax.new_ref(x) if is_written else x for x, is_written in given]
     results = [*call(*arguments), *map(jax.freeze, arguments[len(operands) :])]
     for i, j in in_place.items():
         results.insert(j, jax.freeze(arguments[i]))
