@@ -27,7 +27,7 @@ SIZE = 256 * 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`budget` is "all", "bytes", or "none" where one read is not promised."""
+    """`budget` is "all" for aligned rows, "none" where one read is not promised, else "bytes"."""
 
     op: str
     shape: Shape
@@ -55,8 +55,8 @@ def cases() -> Iterator[Case]:
         yield from (rows(op, length) for length in (32768, 131072))
         yield rows(op, 262144, backward=False)
         yield from (rows(op, length, budget="bytes") for length in (4097, 50257))
-        yield from (Case(op, shape, axis=1) for shape in ((128, 256, 4096), (32, 1024, 4096)))
-        yield Case(op, (64, 256, 4096), axis=1, budget="bytes")
+        columns = (64, 256, 4096), (32, 1024, 4096)
+        yield from (Case(op, shape, axis=1, budget="bytes") for shape in columns)
         yield from (rows(op, length, budget="none") for length in (2**20, 2**24))
     for op in ("add_layer_norm", "add_rms_norm", "sum", "max", "var", "argmax"):
         yield rows(op, 4096, budget="bytes")

@@ -76,6 +76,8 @@ def _preference_for_xla(backend: str, problem: Problem) -> str | None:
     most = THRESHOLDS.shared_vectors if problem.is_sum_of_products else 1
     if problem.reuse > most and (problem.is_sum_of_products or problem.summed_rows):
         return "it is a matrix product"
+    if backend == "llvm" and xla.is_float32_dot(problem.graph):
+        return "it reads several rows of a float32 dot product at once"
     if backend == "llvm" and (function := llvm.slow_function(problem)):
         return f"'{function}' has no vector code"
     return None

@@ -13,7 +13,7 @@ from jax import Array, lax
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.plan.problem import Problem, squashed
 from pallas_reduce._src.program import monoids
-from pallas_reduce._src.program.graph import with_elementary_folds
+from pallas_reduce._src.program.graph import Graph, with_elementary_folds
 from pallas_reduce._src.program.nodes import Node
 
 _RENAMED: dict[str, Callable[..., Array]] = {
@@ -57,6 +57,19 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(jnp.abs(x) < np.float32(info.tiny), jnp.round(x / unit) * unit, rounded)
 
 
+def _multiplies_float32_inputs(x: Node) -> bool:
+    is_product = x.op == "mul" and x.dtype == dtypes.FLOAT32
+    return is_product and len({arg for arg in x.args if arg.op == "input" and arg.is_row}) == 2
+
+
+def is_float32_dot(graph: Graph) -> bool:
+    """Whether the graph's one sweep adds up products of two float32 operands."""
+    folds = [x for stage in graph.stages for x in stage]
+    if len(graph.passes) != 1 or len(folds) != 1 or folds[0].param is not monoids.SUM:
+        return False
+    return _multiplies_float32_inputs(folds[0].args[0])
+
+
 class _Replay:
     """Values keep size 1 along each dimension that they do not depend on."""
 
@@ -74,9 +87,11 @@ class _Replay:
         value = self.env[x]
         if x.op == "mul" and dtypes.is_float(x.dtype):
             a, b = (self.env[arg] for arg in x.args)
-            # Neither factor is as large as their product, which must never be written out.
             spans = all(value.shape[d] == self.problem.shape[d] for d in dims)
-            if spans and value.shape not in (a.shape, b.shape):
+            # A product larger than both factors must never be written out.
+            is_larger = value.shape not in (a.shape, b.shape)
+            is_gemv = a.shape != b.shape and is_float32_dot(self.problem.graph)
+            if spans and (is_larger or is_gemv):
                 return self.matrix_product(x.args, dims, value.shape)
         value = self.spanning(value.astype(dtypes.widen_float(value.dtype)), dims)
         return lax.expand_dims(lax.reduce_sum(value, dims), dims)

@@ -8,9 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import arguments
+from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import AxisName
 from pallas_reduce._src.fuse import map_rows
+from pallas_reduce._src.program.fold import fits_int32
 
 Row = Array
 
@@ -23,7 +24,8 @@ def keep(mask: Row | None, x: Row, fill: Any = 0) -> Row:
 def count(x: Row, mask: Row | None) -> Array:
     if mask is None:
         return jnp.asarray(x.size, x.dtype)
-    return jnp.broadcast_to(mask, x.shape).astype("int32").sum().astype(x.dtype)
+    ones = jnp.broadcast_to(mask, x.shape).astype(dtypes.INT32 if fits_int32(x) else x.dtype)
+    return ones.sum(dtype=ones.dtype).astype(x.dtype)
 
 
 def reduce_rows(

@@ -49,9 +49,14 @@ def shift(peak: Array) -> Array:
     return jnp.where(jnp.abs(peak) < np.inf, peak, 0)
 
 
+def fits_int32(row: compat.Aval) -> bool:
+    return not isinstance(row.size, int) or row.size < 2**31
+
+
 def positions(row: Array) -> Array:
-    small = not isinstance(row.size, int) or row.size < 2**31
-    return lax.iota(np.int32 if small else np.int64, row.size).reshape(row.shape)
+    if not fits_int32(row) and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(f"positions among {row.size} values need 64 bits. Set jax_enable_x64.")
+    return lax.iota(np.int32 if fits_int32(row) else np.int64, row.size).reshape(row.shape)
 
 
 def zero_tangent(x: Array) -> ad.Zero:

@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.program import monoids, nodes, tracing
-from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.fold import fits_int32, is_row
 from pallas_reduce._src.program.graph import Graph, Output, length_as
 from pallas_reduce._src.program.nodes import Node
 
@@ -98,8 +98,9 @@ def _translate(eqn: compat.Equation, args: list[Node]) -> Sequence[Node]:
     if name == "iota" and not is_row(result):
         return [nodes.constant(0, result.dtype)]
     if name == "iota":
-        huge = isinstance(result.size, int) and result.size >= 2**31
-        index = nodes.node("iota", dtypes.INT64 if huge else dtypes.INT32, is_row=True)
+        index = nodes.node(
+            "iota", dtypes.INT32 if fits_int32(result) else dtypes.INT64, is_row=True
+        )
         return [nodes.convert(index, result.dtype)]
     if name == "dim_as_value":
         return [length_as(eqn.params["dim"], result.dtype)]

@@ -154,5 +154,6 @@ def block_barrier() -> None:
 
 
 def cluster_barrier() -> None:
-    ptx("barrier.cluster.arrive.release.aligned;", [])
-    ptx("barrier.cluster.wait.acquire.aligned;", [])
+    # Not `.aligned`, since LLVM does not know that it must keep a warp together for inline PTX.
+    ptx("barrier.cluster.arrive.release;", [])
+    ptx("barrier.cluster.wait.acquire;", [])
