@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.plan.problem import Problem, squashed
-from pallas_reduce._src.program import monoids
+from pallas_reduce._src.program import monoids, nodes
 from pallas_reduce._src.program.graph import Graph, with_elementary_folds
 from pallas_reduce._src.program.nodes import Node
 
@@ -112,10 +113,31 @@ class _Replay:
         product = jnp.einsum(*arguments, kept, precision="highest", preferred_element_type=wide)
         return product.reshape(squashed(shape, dims))
 
+    def pick(self, terms: Node) -> Array | None:
+        """The sum of `where(arange(n) == i, row, 0)` as a gather, which saves a sweep."""
+        if terms.op != "select" or terms.args[0].op != "eq" or len(self.problem.axes) != 1:
+            return None
+        (test, row, other), (axis,) = terms.args, self.problem.axes
+        iota, position = sorted(test.args, key=lambda x: x.op != "iota")
+        is_zero = other.op == "constant" and other.param == 0
+        if iota.op != "iota" or position.is_row or not is_zero or self.problem.length == 0:
+            return None
+        at, scalars = self.env[position], {x for x in self.env if not x.is_row}
+        inside = (at >= 0) & (at < compat.dimension_as_value(self.problem.length))
+        there = copy.copy(self)
+        there.env = {x: self.env[x] for x in scalars} | {iota: at}
+        for x in nodes.walk([row], there.env):
+            if x.op == "input" and x.is_row:
+                there.env[x] = jnp.take_along_axis(self.env[x], at, axis, mode="clip")
+            elif x not in there.env:
+                there.env[x] = there.compute(x)
+        return jnp.where(inside, there.env[row], self.env[other])
+
     def fold(self, x: Node) -> Array:
         axes, monoid = self.problem.axes, x.param
         if monoid is monoids.SUM:
-            return self.total(x.args[0], axes)
+            picked = self.pick(x.args[0])
+            return self.total(x.args[0], axes) if picked is None else picked
         row = self.spanning(self.env[x.args[0]], axes)
         if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):
             extreme = _float_extreme(row, monoid.combine, axes)
@@ -138,6 +160,9 @@ class _Replay:
                 return self.fold(x)
             case "field":
                 return args[0]
+            case "min" if x.args[0].op == "max" and dtypes.is_float(x.dtype):
+                # XLA would make this a clamp, which its CPU compiler cannot fuse into a softmax.
+                return -lax.max(-args[0], -args[1])
             case "bitcast":
                 return lax.bitcast_convert_type(args[0], x.dtype)
             case "convert":

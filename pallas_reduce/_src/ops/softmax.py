@@ -23,7 +23,7 @@ def _shifted(x: Row, mask: Row | None) -> tuple[Row, Array]:
     """The row less its peak, and the sum of its exponentials: NaN if the peak is infinite."""
     x = keep(mask, widen(x), -np.inf)
     peak, total = fold(SUMEXP, x)
-    return x - shift(peak).astype(x.dtype), jnp.where(jnp.isfinite(peak), total, np.nan)
+    return x - shift(peak).astype(x.dtype), total + (peak - peak).astype(x.dtype)
 
 
 @jax.custom_jvp

@@ -46,7 +46,8 @@ def is_row(aval: compat.Aval) -> bool:
 
 def shift(peak: Array) -> Array:
     """What `SUMEXP` and `SPREAD` subtract from the row."""
-    return jnp.where(jnp.abs(peak) < np.inf, peak, 0)
+    largest = np.finfo(peak.dtype).max
+    return lax.min(lax.max(peak, -largest), largest)
 
 
 def fits_int32(row: compat.Aval) -> bool:
@@ -124,7 +125,7 @@ def _sumexp_jvp(rows: Sequence[Array], state: Sequence[Array], dots: Tangents) -
     if dx is not None:
         terms.append(jnp.exp(jnp.where(weight != 0, x, -np.inf) - offset) * weight * dx)
     if dweight is not None:
-        terms.append(jnp.exp(x - offset) * dweight)
+        terms.append(jnp.where(state[0] > -np.inf, jnp.exp(x - offset), 0) * dweight)
     return [None, functools.reduce(jnp.add, terms).sum()]
 
 

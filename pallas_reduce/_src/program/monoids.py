@@ -76,8 +76,12 @@ PEAK = _elementary("peak", "max", dtypes.lowest)
 
 
 def _shift(peak: Node) -> Node:
-    """The peak where it is finite: subtracting -inf from a run of -inf would make NaN."""
-    return select(abs(peak) < np.inf, peak, 0)
+    """The nearest finite number: subtracting -inf from a run of -inf would make NaN.
+
+    A select would do too, but keeps XLA's CPU compiler from fusing a softmax.
+    """
+    largest = float(np.finfo(peak.dtype).max)
+    return apply("min", apply("max", peak, -largest), largest)
 
 
 def _sumexp_merge(x: Node, weight: Node | None) -> State:
@@ -96,7 +100,7 @@ def _sumexp_tile(counts: Node, x: Node, weight: Node | None = None) -> State:
     return _sumexp_merge(select(counts, x, -np.inf), weight)
 
 
-# (peak, sum of weight * exp(x - peak)), with no shift where the peak is not finite.
+# (peak, sum of weight * exp(x - peak)), with the peak clamped to finite numbers in the exponent.
 SUMEXP = Monoid("max_sumexp", lambda *_: (-np.inf, 0), _sumexp_tile, _sumexp_merge)
 
 
