@@ -36,8 +36,9 @@ def _clamp(x: Node, low: float, high: float) -> Node:
     return select(x > high, high, x)
 
 
-def _expm1_over_r(r: float) -> float:
-    return (math.expm1(r) - r) / r**2
+def _exp_remainder(r: float) -> float:
+    """(exp(r) - 1 - r) / r**2, by a series, since the formula cancels near 0."""
+    return sum(r**i / math.factorial(i + 2) for i in range(16))
 
 
 def _reduced(x: Node, degree: int) -> tuple[Node, Node, Node]:
@@ -49,7 +50,7 @@ def _reduced(x: Node, degree: int) -> tuple[Node, Node, Node]:
     biased = x * math.log2(math.e) + magic
     k = biased - magic
     if x.dtype == FLOAT32:
-        r, series = x - k * math.log(2), _fit(_expm1_over_r, -0.347, 0.347, degree)
+        r, series = x - k * math.log(2), _fit(_exp_remainder, -0.347, 0.347, degree)
     else:
         r, series = x - k * _LN2_HIGH - k * _LN2_LOW, [1 / math.factorial(i) for i in range(2, 14)]
     half = apply("bitcast", apply("shift_left", _bits(biased), info.nmant), dtype=x.dtype)
