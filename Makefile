@@ -33,5 +33,5 @@ $(VENV)/base: pyproject.toml
 	touch $@
 
 $(VENV)/development: pyproject.toml
-	.ci/venv $(VENV) 3.12 -e '.[test,lint,toolchain,flax,equinox,examples]'
+	.ci/venv $(VENV) 3.12 -e '.[test,lint,toolchain,flax,equinox,examples,peers]'
 	touch $@

@@ -5,6 +5,7 @@ import os
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["PALLAS_REDUCE_TUNING"] = os.path.join(os.devnull, "none")
 os.environ.pop("PALLAS_REDUCE_BACKEND", None)
 
 import jax

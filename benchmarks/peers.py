@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
-import pathlib
-import platform
-import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,12 +24,6 @@ def _optional(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         return None
-
-
-def processor() -> str:
-    info = pathlib.Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"
 
 
 def wait(result: Any) -> None:
@@ -95,9 +85,22 @@ def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str
     return "pallas.ops", functools.partial(jax.jit(with_gradients(fn) if backward else fn), *args)
 
 
+def _by_hand(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thunk] | None:
+    kernels = None if jax.default_backend() == "cpu" else _optional("benchmarks.triton_kernels")
+    if (
+        kernels is None
+        or op not in ("softmax", "layer_norm")
+        or args[backward].shape[-1] > kernels.LONGEST
+    ):
+        return None
+    return "hand-written", functools.partial(
+        jax.jit(getattr(kernels, op)), *args[backward:], *args[:backward]
+    )
+
+
 def contenders(op: str, axis: int, args: Sequence[jax.Array], backward: bool) -> dict[str, Thunk]:
     thunks = {}
-    for peer in (_torch, _old_pallas) if axis == -1 else ():
+    for peer in (_torch, _old_pallas, _by_hand) if axis == -1 else ():
         try:
             if found := peer(op, args, backward):
                 wait(found[1]())

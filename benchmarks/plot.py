@@ -30,7 +30,7 @@ def draw(report: dict[str, Any], path: pathlib.Path, dtype: str = "bfloat16") ->
                 if points:
                     style = "k:" if name == "copy" else f"C{i}o-"
                     (lines[name],) = panel.semilogx(*zip(*points, strict=True), style)
-            panel.set_title(f"{op}, {direction}", fontsize=10)
+            panel.set_title(f"{op}, {direction}", fontsize=9)
     panels[0][0].set_ylim(bottom=0)
     labels = [{"ours": "pallas_reduce", "xla": "plain JAX"}.get(name, name) for name in lines]
     figure.legend(lines.values(), labels, loc="outside right center")

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 import pallas_reduce as pr
 from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of, with_gradients
+from pallas_reduce._src.backends import mosaic
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
 from pallas_reduce._src.plan.hardware import GPUS, KIB
 from pallas_reduce._src.plan.schedules import Finish, Kernel
@@ -233,7 +234,7 @@ def _lines(case: Case) -> tuple[list[str], bool]:
 
 
 def main(patterns: Sequence[str]) -> int:
-    if reason := offline.missing():
+    if reason := offline.missing() or mosaic.unavailable():
         raise SystemExit(f"static: {reason}")
     columns = """Case; Schedule; Bytes / floor; 16-byte share; Registers, spills; KiB in flight;
     Instructions / byte; Kernels so far, ours / XLA; Bytes so far, ours / XLA; Budget"""

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import pallas_reduce as pr
 from benchmarks import peers
 from benchmarks.workloads import WORKLOADS, Shape, nbytes, rows_of, with_gradients
+from pallas_reduce._src.plan.hardware import processor
 
 Thunk = Callable[[], Any]
 MAIN_OPS = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
@@ -115,6 +116,11 @@ def measure(case: Case, budget: float) -> Iterator[dict[str, Any]]:
                 f"the results differ from plain JAX's, by {disagreement:.3g} bounds"
             )
         thunks |= peers.contenders(case.op, case.axis, args, backward)
+        if (
+            "hand-written" in thunks
+            and not _disagreement(thunks["hand-written"](), thunks["xla"]()) <= 1
+        ):
+            raise AssertionError("the hand-written kernel's results differ from plain JAX's")
         records = pr.explain(ours, *args)
         yield dataclasses.asdict(case) | {
             "direction": "forward + backward" if backward else "forward",
@@ -129,7 +135,7 @@ def run(
 ) -> dict[str, Any]:
     """Saves after each case, and starts none after `limit` seconds."""
     device, start = jax.devices()[0], time.monotonic()
-    hardware = peers.processor() if device.platform == "cpu" else device.device_kind
+    hardware = processor() if device.platform == "cpu" else device.device_kind
     report: dict[str, Any] = {
         "hardware": hardware,
         "jax": jax.__version__,

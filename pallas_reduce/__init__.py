@@ -18,6 +18,7 @@ from pallas_reduce._src.ops.norms import (
 from pallas_reduce._src.ops.reducers import all, any, argmax, argmin, max, min, prod, sum
 from pallas_reduce._src.ops.softmax import log_softmax, logsumexp, softmax
 from pallas_reduce._src.ops.statistics import mean, std, var
+from pallas_reduce._src.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ __all__ = [
     "standardize",
     "std",
     "sum",
+    "tune",
     "use_backend",
     "var",
 ]

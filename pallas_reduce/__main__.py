@@ -1,4 +1,4 @@
-"""`python -m pallas_reduce check`: every operation and schedule on this device, against float64."""
+"""The command line: `check` tests this device against float64, and `tune` times plans on it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ import argparse
 import platform
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
 
 import pallas_reduce as pr
-from pallas_reduce._src.check.cases import Case, standard_cases
+from pallas_reduce._src.check.cases import OPS, Case, standard_cases
+from pallas_reduce._src.plan import tables
 
 __all__: list[str] = []
+_USUAL_OPS = ["softmax", "layer_norm", "rms_norm", "cross_entropy"]
+_FLOATS = ["float16", "bfloat16", "float32", "float64"]
 
 
 def _check(cases: Iterable[Case]) -> int:
@@ -40,12 +44,58 @@ def _check(cases: Iterable[Case]) -> int:
     return 0 if all(verdicts) else 1
 
 
+def _tune(args: argparse.Namespace) -> int:
+    cases = [
+        Case(op, shape, dtype, (args.axis if op != "gemv" else -1,))
+        for op in args.ops
+        for shape in args.shapes
+        for dtype in args.dtypes
+    ]
+
+    def everything(*arguments: Any) -> Any:
+        pairs = zip(cases, arguments, strict=True)
+        return [(case.call(given[0], *given[2:]), case.compute(*given)) for case, given in pairs]
+
+    with jax.enable_x64("float64" in args.dtypes):
+        arguments = [case.types for case in cases]
+        results = pr.tune(everything, *arguments, budget=args.budget, path=args.path)
+    for result in results:
+        outcome = (
+            f"{result.speedup:.2f}x with {result.plan}" if result.plan else "the default stays"
+        )
+        print(f"{result.name}{list(result.shape)}: {outcome} ({result.tried} plans tried)")
+    if any(result.plan for result in results):
+        print(f"Plans go to {args.path or tables.default_path()}")
+    return 1 if any(result.rejected for result in results) else 0
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.split("x")
+    if len(sizes) < 2 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x1024")
+    return tuple(map(int, sizes))
+
+
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pallas_reduce")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="run every operation and schedule against float64")
-    parser.parse_args(argv)
-    return _check(standard_cases())
+    tune = commands.add_parser("tune", help="time the plans for given shapes, and save the winners")
+    tune.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE", help="such as 4096x1024")
+    tune.add_argument("--ops", nargs="+", choices=list(OPS), default=_USUAL_OPS, metavar="OP")
+    tune.add_argument("--dtypes", nargs="+", choices=_FLOATS, default=["bfloat16"])
+    tune.add_argument("--axis", type=int, default=-1)
+    tune.add_argument("--budget", type=float, default=120.0, help="in seconds, for all calls")
+    tune.add_argument("--path", help="the file to add to")
+    args = parser.parse_args(argv)
+    if args.command == "check":
+        return _check(standard_cases())
+    if not all(-len(shape) <= args.axis < len(shape) for shape in args.shapes):
+        parser.error(f"--axis {args.axis} is out of bounds for one of the shapes")
+    try:
+        return _tune(args)
+    except ValueError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

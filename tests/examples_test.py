@@ -121,4 +121,4 @@ class ExampleTest(parameterized.TestCase):
             "--out",
             self.folder,
         )
-        self.assertRegex(output, r"float64: passed\nemulator: passed\n")
+        self.assertRegex(output, r"float64: passed\nemulator: passed\ntriton: passed\n")

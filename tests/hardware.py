@@ -14,16 +14,16 @@ import sys
 
 import numpy as np
 
-_SECONDS = {"float64": 100, "emulator": 70, "sanitizer": 50}
+_SECONDS = {"float64": 90, "emulator": 55, "triton": 30, "sanitizer": 45}
 
 
-def _results(case, emulate):
+def _results(case, emulate, backend="mosaic"):
     import jax
 
     import pallas_reduce as pr
     from tests.ptx import harness
 
-    with harness.emulated() if emulate else pr.use_backend("mosaic"):
+    with harness.emulated(backend=backend) if emulate else pr.use_backend(backend):
         return jax.device_get(jax.jit(case.compute)(*case.arguments))
 
 
@@ -68,8 +68,9 @@ def _run_part(args):
         cases = list(filter(_is_in_sample, cases))
     for case in cases:
         try:
-            if args.part == "sanitizer":
-                excess = case.excess(_results(case, False))
+            if args.part in ("sanitizer", "triton"):
+                backend = "triton" if args.part == "triton" else "mosaic"
+                excess = case.excess(_results(case, args.rehearse, backend))
             else:
                 excess = (_against_float64 if args.part == "float64" else _against_emulator)(
                     args, case

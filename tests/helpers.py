@@ -12,37 +12,41 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_reduce as pr
+from pallas_reduce._src.backends import mosaic
 from tests.ptx import harness, offline
 
 ROOT = pathlib.Path(__file__).parent.parent
-# "ptx" is the Mosaic back end, compiled for an H100 and emulated.
+# These two are compiled for an H100 and emulated. "ptx" is the Mosaic back end.
+EMULATED = {"ptx": "mosaic", "triton": "triton"}
 BACKENDS = ["xla", "llvm", "ptx"]
 KERNEL_BACKENDS = BACKENDS[1:]
 
 
-def require_toolchain():
+def require_toolchain(backend="mosaic"):
     """Skips the test where nothing can be compiled for a GPU. CI must have the toolchain."""
+    if backend == "mosaic" and mosaic.unavailable():
+        raise unittest.SkipTest(mosaic.unavailable())
     reason = offline.missing()
-    if reason and os.environ.get("CI") and jax.__version_info__ >= (0, 11, 2):
+    if reason and os.environ.get("CI"):
         raise AssertionError(reason)
     if reason:
         raise unittest.SkipTest(reason)
 
 
 def run_as_ptx(fn, *args, **options):
-    require_toolchain()
+    require_toolchain(options.get("backend", "mosaic"))
     return harness.run_as_ptx(fn, *args, **options)
 
 
 @contextlib.contextmanager
 def on(backend):
-    """Inside, every call runs on `backend`, and at least one kernel must run if it is "ptx"."""
-    if backend != "ptx":
+    """Inside, every call runs on `backend`, and at least one kernel must run if it is emulated."""
+    if backend not in EMULATED:
         with pr.use_backend(backend):
             yield
         return
-    require_toolchain()
-    with harness.emulated() as runs:
+    require_toolchain(EMULATED[backend])
+    with harness.emulated(backend=EMULATED[backend]) as runs:
         yield
     assert runs, "no kernel ran"
 
@@ -50,15 +54,18 @@ def on(backend):
 def check_case(case, backend, **options):
     """Asserts that a case keeps its bounds, and returns the emulated kernels' runs."""
     with jax.enable_x64(case.dtype == "float64"):
-        if backend == "ptx":
-            results, runs = run_as_ptx(case.compute, *case.arguments, **options)
+        if backend in EMULATED:
+            results, runs = run_as_ptx(
+                case.compute, *case.arguments, backend=EMULATED[backend], **options
+            )
         else:
             with on(backend):
                 results, runs = jax.jit(case.compute)(*case.arguments), []
     excess = case.excess(results)
     assert excess <= 1, f"{case} on {backend}: the error is {excess:.3g} times its bound"
     assert all(y.dtype == case.dtype for y in results[1:]), "a gradient has its primal's dtype"
-    assert not any(run.counts.bank_conflicts for run in runs), f"{case} has bank conflicts"
+    if backend == "ptx":
+        assert not any(run.counts.bank_conflicts for run in runs), f"{case} has bank conflicts"
     return runs
 
 

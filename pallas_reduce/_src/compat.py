@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -134,3 +135,11 @@ def require_devices_to_lower(primitive: core.Primitive) -> None:
     from jax._src import dispatch
 
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+@contextlib.contextmanager
+def without_triton_notice() -> Iterator[None]:
+    """JAX warns that Pallas-Triton is deprecated as it lowers a kernel. No user can help that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        yield

@@ -13,12 +13,15 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends.choice import Choice, Target, choose
+from pallas_reduce._src.backends.choice import Target, choose
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.row_map import PRIMITIVES
+
+# One device's share of a call, the back end that was asked for, and the target.
+Request = tuple[Problem, str, Target]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,23 +64,21 @@ def _target(name: str | None) -> Target:
     if name is None:
         name = compat.default_platform()
     if name in GPUS:
-        return Target("cuda", GPUS[name])
+        return Target("cuda", name, GPUS[name])
     if name not in ("cpu", "cuda", "rocm", "tpu"):
-        known = ", ".join(map(repr, [*GPUS, "cpu", "tpu"]))
+        known = ", ".join(map(repr, [*GPUS, "cpu", "rocm", "tpu"]))
         raise ValueError(f"explain: unknown target {name!r}. Choose one of {known}, or None.")
-    return Target(
-        name, lowering.find_gpu(jax.sharding.get_abstract_mesh()) if name == "cuda" else None
-    )
+    return lowering.target_on(name, jax.sharding.get_abstract_mesh())
 
 
-def _choices(eqn: compat.Equation, target: Target, devices: int) -> list[tuple[Problem, Choice]]:
+def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Request]:
     """Goes through the lowering's own partitioning, with back ends that only report."""
     call, found = Call(**eqn.params), []
     mesh = call.space.sharding.mesh
     target = dataclasses.replace(target, is_partitioned=lowering.is_partitioned(call, devices))
 
     def report(problem: Problem, _: Sequence[Array]) -> list[Array]:
-        found.append((problem, choose(problem, call.backend, target)))
+        found.append((problem, call.backend, target))
         outputs = zip(problem.results, problem.graph.outputs, strict=True)
         return [jnp.zeros(shape, output.dtype) for shape, output in outputs]
 
@@ -88,6 +89,24 @@ def _choices(eqn: compat.Equation, target: Target, devices: int) -> list[tuple[P
     return found
 
 
+def calls_in(fn: Callable[..., Any], args: Sequence[Any], target: str | None) -> list[Request]:
+    where = _target(target)
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(args))
+    devices = max((s.num_devices for s in shardings if s is not None), default=1)
+    # A fresh function, so that a stale trace cannot answer for another back end.
+    jaxpr = compat.without_dead_code(jax.make_jaxpr(lambda *given: fn(*given))(*args))
+    return [share for eqn in _equations(jaxpr) for share in _shares(eqn, where, devices)]
+
+
+def _record(problem: Problem, requested: str, target: Target) -> Record:
+    choice = choose(problem, requested, target)
+    plan = choice.plan
+    schedule, passes = (str(plan.schedule), plan.passes) if plan else (None, None)
+    return Record(
+        problem.graph.name, choice.backend, choice.reason, problem.shape, schedule, passes, plan
+    )
+
+
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Explanation:
     """Lists the calls in `fn(*args)`, each with its back end, schedule, passes and the reason.
 
@@ -96,27 +115,10 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ex
     wording may change between releases.
 
     Args:
-      target: None for the default device, "cpu", "tpu", or one of "a100", "l4", "h100", "h200"
-        and "b200". No such device is needed.
+      target: None for the default device, "cpu", "rocm", "tpu", or one of "a100", "l4", "h100",
+        "h200" and "b200". No such device is needed.
 
     >>> pr.explain(pr.softmax, jnp.zeros((8, 4096)), target="tpu")[0].backend
     'xla'
     """
-    where = _target(target)
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(args))
-    devices = max((s.num_devices for s in shardings if s is not None), default=1)
-    # A fresh function, so that a stale trace cannot answer for another back end.
-    jaxpr = compat.without_dead_code(jax.make_jaxpr(lambda *given: fn(*given))(*args))
-    return Explanation(
-        Record(
-            name=problem.graph.name,
-            backend=choice.backend,
-            reason=choice.reason,
-            shape=problem.shape,
-            schedule=choice.plan and str(choice.plan.schedule),
-            passes=choice.plan and choice.plan.passes,
-            plan=choice.plan,
-        )
-        for eqn in _equations(jaxpr)
-        for problem, choice in _choices(eqn, where, devices)
-    )
+    return Explanation(_record(*request) for request in calls_in(fn, args, target))

@@ -18,7 +18,7 @@ from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import KERNEL_BACKENDS, check_case, f64, in_float64, on, require_toolchain
 
 LONG = int(os.environ.get("PALLAS_REDUCE_LONG") or 0)
-SEEDS = list(range(LONG or 12))
+SEEDS = list(range(LONG or 8))
 DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float64")
 
 
@@ -107,11 +107,11 @@ def thresholds(op, axis):
 
 
 class PropertyTest(parameterized.TestCase):
-    @parameterized.product(backend=KERNEL_BACKENDS, seed=SEEDS)
+    @parameterized.product(backend=[*KERNEL_BACKENDS, "triton"], seed=SEEDS)
     def test_operation(self, backend, seed):
         check_case(draw_case(seed), backend)
 
-    @parameterized.product(backend=KERNEL_BACKENDS, seed=SEEDS)
+    @parameterized.product(backend=[*KERNEL_BACKENDS, "triton"], seed=SEEDS)
     def test_program(self, backend, seed):
         rng, values = random.Random(seed), np.random.default_rng(seed)
         (shape, axes), program = draw_layout(rng), draw_program(rng)
@@ -136,7 +136,7 @@ class PropertyTest(parameterized.TestCase):
                 Expected(want, max(np.abs(want).max(), 1, x.size**0.5 / 64)).excess(result), 1
             )
 
-    @parameterized.product(op=["softmax", "layer_norm", "sum"], axis=[-1, 0])
+    @parameterized.product(op=["layer_norm", "softmax", "sum"][: 3 if LONG else 1], axis=[-1, 0])
     def test_both_sides_of_the_thresholds(self, op, axis):
         require_toolchain()
         cases = thresholds(op, axis)

@@ -311,7 +311,7 @@ class Labels:
             assert_close(pr.cross_entropy(x, labels, label_smoothing=amount), want)
 
 
-for _backend in BACKENDS:
+for _backend in [*BACKENDS, "triton"]:
     _name = f"{_backend.title()}Test"
     _bases = (Masks, SpecialValues, Tails, Ranges, Labels, OnEachBackend)
     globals()[_name] = type(_name, _bases, {"backend": _backend, "__module__": __name__})

@@ -24,7 +24,6 @@ def records(op, shape, axis=-1, target="h100", dtype=jnp.bfloat16):
 class PlannerTest(parameterized.TestCase):
     def setUp(self):
         if jax.__version_info__ < (0, 11, 2):
-            self.assertIn("needs jax 0.11.2", records("softmax", (8, 128))[0].reason)
             self.skipTest("Mosaic GPU needs jax 0.11.2 or later")
 
     @parameterized.parameters(

@@ -12,9 +12,9 @@ import re
 
 import numpy as np
 
-from tests.ptx import arithmetic
+from tests.ptx import arithmetic, matrices
 from tests.ptx.barriers import Barriers
-from tests.ptx.memory import WARP, Clocks, Fault, Shared
+from tests.ptx.memory import WARP, Clocks, Fault, Shared, distinct
 from tests.ptx.parser import TYPES, Unsupported, names, parse
 
 # Address bits: of one global buffer, and of one block's shared memory. Block 0 means "this one".
@@ -84,7 +84,7 @@ class _Batch:
         }
         special |= {f"%{n}.{d}": 0 for n in ("tid", "ctaid", "cluster_ctaid") for d in "yz"}
         special |= {name: i + 1 << _BUFFER for i, name in enumerate(self.module.parameters)}
-        special |= {"__dynamic_shmem__0": 0, "__local_depot0": 0}
+        special |= {"__dynamic_shmem__0": 0, "__local_depot0": 0, "global_smem": 0}
         self.registers = {k: np.broadcast_to(v, self.size).astype("u8") for k, v in special.items()}
 
     def get(self, arg, t):
@@ -176,6 +176,32 @@ class _Batch:
         else:
             self.shared.store(self.threads, *self.in_shared(address), data)
 
+    def _matrices(self, instruction, address):
+        """For each register, the blocks and offsets of its parts."""
+        instruction.expect("sync", "aligned", "m8n8", "x1", "x2", "x4", "trans", *_SPACES)
+        self._whole_warps()
+        count = next(int(m[1]) for m in instruction.modifiers if m[0] == "x")
+        given = self.threads, self.address(address)
+        transposed = "trans" in instruction.modifiers
+        return [
+            list(map(self.in_shared, matrices.places(*given, i, transposed))) for i in range(count)
+        ]
+
+    def ldmatrix(self, instruction):
+        targets, address = instruction.args
+        for name, parts in zip(names(targets), self._matrices(instruction, address), strict=True):
+            data = [self.shared.load(self.threads, *part, 4 // len(parts)) for part in parts]
+            words = np.zeros(self.size, "u4")
+            words[self.threads] = np.hstack(data).view("u4")[:, 0]
+            self.put(name, words, "b32")
+
+    def stmatrix(self, instruction):
+        address, sources = instruction.args
+        for name, parts in zip(names(sources), self._matrices(instruction, address), strict=True):
+            data = self.get(name, "b32")[self.threads, None].view("u1")
+            for part, values in zip(parts, np.hsplit(data, len(parts)), strict=True):
+                self.shared.store(self.threads, *part, values)
+
     def red(self, instruction):
         (t,) = instruction.expect("global", *_ATOMICS)
         if "f" in t:
@@ -238,7 +264,7 @@ class _Batch:
         self.put(target, offset | self.get(rank, "u32") + 1 << _BLOCK, t)
 
     def _whole_warps(self):
-        if len(self.threads) != WARP * len(np.unique(self.threads // WARP)):
+        if len(self.threads) != WARP * distinct(self.threads // WARP):
             raise Fault("a warp-wide instruction on part of a warp")
 
     def shfl(self, instruction):
@@ -262,6 +288,18 @@ class _Batch:
 
     def fence(self, instruction):
         instruction.expect("mbarrier_init", "release", "cluster", "proxy", "async", "shared::cta")
+
+    def griddepcontrol(self, instruction):
+        instruction.expect("wait", "launch_dependents")  # Kernels run one after another here.
+
+    def redux(self, instruction):
+        (t,) = instruction.expect("sync", *_ATOMICS)
+        if instruction.args[2] != "-1" or "f" in t:
+            raise Unsupported(f"reduction over part of a warp: {instruction.text}")
+        self._whole_warps()
+        lanes = self.get(instruction.args[1], t).reshape(-1, WARP)
+        totals = _ATOMICS[instruction.modifiers[1]].reduce(lanes, 1, dtype=lanes.dtype)
+        self.put(instruction.args[0], np.repeat(totals, WARP), t)
 
     def bar(self, instruction):
         instruction.expect("sync", "warp")
@@ -295,7 +333,8 @@ class _Batch:
             self.put(args[0], np.ones(self.size, bool), "pred")
 
     _HANDLED = frozenset(
-        "ld st red prefetch cp mov cvta mapa shfl elect fence bar barrier mbarrier".split()
+        """bar barrier cp cvta elect fence griddepcontrol ld ldmatrix mapa mbarrier mov prefetch red
+        redux shfl st stmatrix""".split()
     )
 
     def _execute(self, instruction):
@@ -310,7 +349,7 @@ class _Batch:
     def _run_straight(self, pc, at, group, stops):
         """Runs the threads in `group` up to the next branch, barrier or label."""
         code, members = self.module.code, np.flatnonzero(group)
-        warps = len(np.unique(members // WARP))
+        warps = distinct(members // WARP)
         while True:
             instruction, at = code[at], at + 1
             self.on, self.threads = group, members

@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 import pallas_reduce as pr
-from pallas_reduce._src import dtypes
+from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends.mosaic import launch as mosaic_launch
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
+from pallas_reduce._src.backends.triton import kernel as triton_kernel
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.schedules import Finish, Kernel
 from pallas_reduce._src.primitive import lowering
@@ -26,6 +28,7 @@ _emulating = jax.make_user_context(default_value=None)
 _serial = itertools.count()
 _launches = {}
 _recorders = []
+_REAL_LAUNCH, _REAL_TRITON_LAUNCH = mosaic_launch.launch, triton_kernel.launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +43,6 @@ class Run:
         return self.kernel.problem.graph.name
 
 
-@functools.cache
-def _real_launch():
-    from pallas_reduce._src.backends.mosaic import launch
-
-    return launch.launch
-
-
 def _compile(compiler, kernel, gpu):
     """Under a new name, as the plugin dumps a kernel only once, and outside any trace."""
     problem = kernel.problem
@@ -57,7 +53,7 @@ def _compile(compiler, kernel, gpu):
 
     def work():
         with jax.enable_x64(any(x.dtype.itemsize == 8 for x in operands + result_buffers(kernel))):
-            return compiler(functools.partial(_real_launch(), renamed), operands, totals, gpu=gpu)
+            return compiler(functools.partial(_REAL_LAUNCH, renamed), operands, totals, gpu=gpu)
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
@@ -89,12 +85,35 @@ def blank(shape, dtype, role):
 
 def _emulated_launch(kernel, operands, totals=()):
     launch, types = compile_kernel(kernel), result_buffers(kernel)
+    return _emulate(kernel, launch, types, operands, totals, kernel.problem.in_place)
 
+
+@functools.cache
+def compile_triton(kernel):
+    problem = kernel.problem
+    types = (x.dtype for x in problem.graph.inputs)
+    operands = list(map(jax.ShapeDtypeStruct, problem.operands, types))
+
+    def work():
+        with (
+            jax.enable_x64(any(x.dtype.itemsize == 8 for x in problem.graph.nodes + operands)),
+            compat.without_triton_notice(),
+        ):
+            return offline.triton_launch(functools.partial(_REAL_TRITON_LAUNCH, kernel), operands)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def _emulated_triton_launch(kernel, operands):
+    return _emulate(kernel, compile_triton(kernel), kernel.results, operands, (), {})
+
+
+def _emulate(kernel, launch, types, operands, totals, in_place):
     def words(x):  # The callback's thread does not inherit 64-bit mode.
         return x.reshape(-1).view("uint32") if x.dtype.itemsize == 8 else x
 
     def callback(*arrays):
-        in_place = kernel.problem.in_place
         roles = ["both" if i in in_place else "input" for i in range(len(operands))]
         given = zip(arrays, roles + ["total"] * len(totals), strict=True)
         buffers = [Buffer(device_bytes(np.array(x)), role) for x, role in given]
@@ -118,13 +137,10 @@ def emulated(gpu="h100", adjust=None, backend="mosaic"):
 
     The plans are those for `gpu`, and `adjust` may change each kernel. The PTX is always an H100's.
     """
-    from pallas_reduce._src.backends.mosaic import launch
-
-    _real_launch()
     find_target, plan_for_gpu, runs = lowering.find_target, choice.plan_for_gpu, []
 
     def as_gpu(*args):
-        return dataclasses.replace(find_target(*args), platform="cuda", gpu=GPUS[gpu])
+        return dataclasses.replace(find_target(*args), platform="cuda", device=gpu, gpu=GPUS[gpu])
 
     def adjusted(*args):
         plan = plan_for_gpu(*args)
@@ -139,7 +155,8 @@ def emulated(gpu="h100", adjust=None, backend="mosaic"):
             pr.use_backend(backend),
             mock.patch.object(lowering, "find_target", as_gpu),
             mock.patch.object(choice, "plan_for_gpu", adjusted),
-            mock.patch.object(launch, "launch", _emulated_launch),
+            mock.patch.object(mosaic_launch, "launch", _emulated_launch),
+            mock.patch.object(triton_kernel, "launch", _emulated_triton_launch),
         ):
             yield runs
     finally:

@@ -12,6 +12,11 @@ class Fault(AssertionError):
     """The kernel did something whose result on a GPU is undefined, or is not what it promises."""
 
 
+def distinct(keys):
+    """Counts different values. Keys mostly come in order, which a stable sort is quick on."""
+    return int(np.count_nonzero(np.diff(np.sort(keys, kind="stable")))) + 1
+
+
 def _check_access(offsets, size, limit):
     if (offsets % size).any():
         raise Fault(f"misaligned {size}-byte access")
@@ -31,7 +36,7 @@ class Buffer:
 
     def _bytes(self, threads, offsets, size):
         _check_access(offsets, size, self.data.size)
-        self.sectors += len(np.unique(threads // WARP << 40 | offsets // 32))
+        self.sectors += distinct(threads // WARP << 40 | offsets // 32)
         return offsets[:, None] + np.arange(size)
 
     def load(self, threads, offsets, size):
@@ -45,7 +50,7 @@ class Buffer:
         index = self._bytes(threads, offsets, values.shape[1])
         if self.role not in ("output", "both"):
             raise Fault(f"store to an {self.role} buffer")
-        if self.written[index].any() or len(np.unique(offsets)) < len(offsets):
+        if self.written[index].any() or distinct(offsets) < len(offsets):
             raise Fault("two writers for one global address")
         self.stored[values.shape[1]] += index.size
         self.data[index], self.written[index] = values, True
@@ -85,13 +90,14 @@ class Clocks:
 
 
 class Shared:
-    """The shared memory of several blocks. Races are tracked for each 32-bit word."""
+    """The shared memory of several blocks. Races are tracked for each word of `grain` bytes."""
 
     def __init__(self, blocks, size, clocks, threads, allows_echoes):
-        self.allows_echoes = allows_echoes
+        # Our Mosaic kernels give every value a whole word. Other compilers pack bytes.
+        self.allows_echoes, self.grain = allows_echoes, 1 if allows_echoes else 4
         self.size, self.pitch, self.clocks = size, -(-size // 128) * 128, clocks
         self.data = np.zeros(blocks * self.pitch, np.uint8)
-        words = self.data.size // 4
+        words = self.data.size // self.grain
         self.writer, self.reader = np.full((2, words), NOBODY, np.int32)
         self.written_at, self.read_at, self.group = np.zeros((3, words), np.int32)
         self.reads = np.zeros((3, 0), np.int64)  # (word, thread, time), for words read by SEVERAL.
@@ -101,14 +107,17 @@ class Shared:
 
     def _words(self, threads, blocks, offsets, size):
         _check_access(offsets, size, self.size)
-        start, count = blocks * self.pitch + offsets, max(size // 4, 1)
-        words = (start[:, None] // 4 + np.arange(count)).ravel()
-        owners = np.repeat(threads, count)
-        # A warp is served 128 bytes at a time, and each bank gives one word of those.
-        phase = (owners // (WARP // count) * 64 + words * 4 // self.pitch % 64) << 24
-        wanted = np.unique(phase | words * 4 % self.pitch // 4)
-        self.conflicts += len(wanted) - len(np.unique(wanted >> 24 << 5 | wanted % 32))
-        return start[:, None] + np.arange(size), words, owners
+        start, count = blocks * self.pitch + offsets, max(size // self.grain, 1)
+        self._count_conflicts(threads, blocks, offsets, max(size // 4, 1))
+        words = (start[:, None] // self.grain + np.arange(count)).ravel()
+        return start[:, None] + np.arange(size), words, np.repeat(threads, count)
+
+    def _count_conflicts(self, threads, blocks, offsets, count):
+        """A warp is served 128 bytes at a time, and each bank gives one word of those."""
+        phases = (threads // (WARP // count) * 64 + blocks % 64)[:, None] << 24
+        wanted = (phases | offsets[:, None] // 4 + np.arange(count)).ravel()
+        if (banks := distinct(wanted >> 24 << 5 | wanted % 32)) < len(wanted):
+            self.conflicts += distinct(wanted) - banks
 
     def _check_after_write(self, words, threads, what):
         writers = self.writer[words]
@@ -140,7 +149,7 @@ class Shared:
         index, words, threads = self._words(threads, blocks, offsets, values.shape[1])
         if self.allows_echoes:
             self.data[index] = values
-        if len(np.unique(words)) < len(words) and not (
+        if distinct(words) < len(words) and not (
             self.allows_echoes and (self.data[index] == values).all()
         ):
             raise Fault("race: two writers for one word of shared memory")

@@ -47,8 +47,6 @@ def _wheels():
 
 def missing():
     """Why nothing can be compiled here, or None."""
-    if jax.__version_info__ < (0, 11, 2):
-        return "Mosaic GPU needs jax 0.11.2 or later"
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         return "the CUDA toolchain is not installed: pip install '.[toolchain]'"
     return None
@@ -92,7 +90,7 @@ def compile_for(fn, *args, gpu="h100", **jit_options):
     (device,) = devices(gpu)
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("gpu",)), jax.P())
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with jax.default_device(device):
+    with jax.default_device(device), jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         lowered = jax.jit(fn, **jit_options).lower(*specs)
     return compile_lowered(lowered)
 
@@ -168,3 +166,17 @@ def report_of(fn, *args, gpu="h100"):
         number(r"(\d+) bytes spill stores", log),
     )
     return Report(launch, registers, spills, collections.Counter(opcodes), _parameter_order(passes))
+
+
+def triton_launch(fn, *args, gpu="h100"):
+    """The one Triton kernel in `fn`, which XLA itself compiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+        compile_for(fn, *args, gpu=gpu, compiler_options=options)
+        (ptx,) = (
+            text for p in pathlib.Path(folder).glob("*.ptx") if ".entry" in (text := p.read_text())
+        )
+        (thunks,) = (p.read_text() for p in pathlib.Path(folder).glob("*thunk_sequence.txt"))
+    patterns = r"blocks: \{(\d+), 1, 1", r"threads/block: \{(\d+)", r"shmem_bytes=(\d+)"
+    blocks, threads, shared = (int(re.search(pattern, thunks)[1]) for pattern in patterns)
+    return Launch(ptx, blocks, threads, shared_bytes=shared, allows_echoes=True)

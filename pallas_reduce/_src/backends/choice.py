@@ -1,8 +1,9 @@
-"""Which back end runs a call, and why."""
+"""Which back end runs a call, with which plan, and why."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax
 from jax import Array
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import llvm, mosaic, xla
-from pallas_reduce._src.plan.cpu import plan_for_cpu
+from pallas_reduce._src.backends import llvm, mosaic, pieces, triton, xla
+from pallas_reduce._src.backends.triton import plan as triton_plan
+from pallas_reduce._src.plan import cpu, planner, tables
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.planner import plan_for_gpu
 from pallas_reduce._src.plan.problem import Problem
@@ -19,8 +21,17 @@ from pallas_reduce._src.plan.thresholds import THRESHOLDS
 from pallas_reduce._src.program import machine
 from pallas_reduce._src.program.nodes import Node
 
-BACKENDS = ("auto", "xla", "mosaic", "llvm")
-_BEST = {"cuda": "mosaic", "cpu": "llvm"}
+# For each back end, the settings that a tuned plan may have, and their values.
+OPTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "xla": {},
+    "mosaic": planner.OPTIONS,
+    "triton": triton_plan.OPTIONS,
+    "llvm": cpu.OPTIONS,
+}
+BACKENDS = ("auto", *OPTIONS)
+_KERNELS: dict[str, Any] = {"mosaic": mosaic, "triton": triton, "llvm": llvm}
+_PLATFORMS = {"mosaic": ("cuda",), "triton": ("cuda", "rocm"), "llvm": ("cpu",)}
+_NEEDS = {"mosaic": "an NVIDIA GPU", "triton": "a GPU", "llvm": "a CPU"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Target:
     """What a call is lowered for. `is_partitioned` means that XLA will split it over devices."""
 
     platform: str
+    device: str
     gpu: Gpu | None = None
     is_partitioned: bool = False
     is_export: bool = False
@@ -38,24 +50,23 @@ class Target:
 class Choice:
     backend: str
     reason: str
-    problem: Problem
     plan: Any = None
 
 
 def _unreachable(backend: str, target: Target) -> str | None:
-    if backend == "mosaic":
-        if target.gpu is None:
-            return f"it needs an NVIDIA GPU, and the platform is {target.platform}"
-        return mosaic.unavailable(target.gpu)
-    if target.platform != "cpu":
-        return f"it needs a CPU, and the platform is {target.platform}"
-    if target.is_export:
-        return "its machine code lives in this process, and cannot be exported"
-    return llvm.unavailable()
+    if target.platform not in _PLATFORMS[backend]:
+        return f"it needs {_NEEDS[backend]}, and the platform is {target.platform}"
+    if target.is_export and backend != "mosaic":
+        return "its kernels cannot be exported"
+    if target.gpu and target.gpu.compute_capability < (8, 0):
+        return f"{target.gpu.name} is older than Ampere"
+    return _KERNELS[backend].unavailable()
 
 
-def _objection(backend: str, problem: Problem, target: Target) -> str | None:
-    """Why a kernel back end cannot serve the call."""
+def objection(backend: str, problem: Problem, target: Target) -> str | None:
+    """Why a back end cannot serve the call."""
+    if backend == "xla":
+        return None
     if reason := _unreachable(backend, target):
         return reason
     if target.is_partitioned:
@@ -69,51 +80,90 @@ def _objection(backend: str, problem: Problem, target: Target) -> str | None:
     for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
         if dtypes.bits(x.dtype) < 8 and (problem.is_columnar or shape[-1] % 2):
             return f"{x.dtype.name} operands need an even length along a reduced last axis"
-    return machine.objection(problem.graph)
+    return machine.objection(problem.graph) or (
+        triton.objection(problem) if backend == "triton" else None
+    )
+
+
+def is_matrix_product(problem: Problem) -> bool:
+    most = THRESHOLDS.shared_vectors if problem.is_sum_of_products else 1
+    return problem.reuse > most and bool(problem.is_sum_of_products or problem.summed_rows)
 
 
 def _preference_for_xla(backend: str, problem: Problem) -> str | None:
-    most = THRESHOLDS.shared_vectors if problem.is_sum_of_products else 1
-    if problem.reuse > most and (problem.is_sum_of_products or problem.summed_rows):
-        return "it is a matrix product"
-    if backend == "llvm" and xla.is_float32_dot(problem.graph):
+    if backend != "llvm":
+        return None
+    if xla.is_float32_dot(problem.graph):
         return "it reads several rows of a float32 dot product at once"
-    if backend == "llvm" and (function := llvm.slow_function(problem)):
-        return f"'{function}' has no vector code"
-    return None
+    if cpu.is_plain_column_sum(problem.collapsed()):
+        return "both would read these long float32 columns twice"
+    function = llvm.slow_function(problem)
+    return function and f"'{function}' has no vector code"
 
 
-def choose(problem: Problem, requested: str, target: Target) -> Choice:
+def planned(problem: Problem, target: Target, settings: tables.Settings, reason: str) -> Choice:
+    """Raises ValueError if the settings make no valid plan."""
+    backend, options = settings["backend"], {k: v for k, v in settings.items() if k != "backend"}
+    if backend == "xla":
+        return Choice(backend, reason)
+    problem = dataclasses.replace(problem.collapsed(), donated=target.donated)
+    if backend == "mosaic":
+        assert target.gpu
+        return Choice(backend, reason, plan_for_gpu(problem, target.gpu, options))
+    plan = cpu.plan_for_cpu if backend == "llvm" else triton_plan.plan_for_triton
+    return Choice(backend, reason, plan(problem, options))
+
+
+def _tuned(problem: Problem, requested: str, target: Target) -> Choice | None:
+    entry = tables.look_up(tables.key_of(problem.collapsed(), target.device), OPTIONS)
+    if entry is None or requested not in ("auto", entry.settings["backend"]):
+        return None
+    if objection(entry.settings["backend"], problem, target):
+        return None
+    try:
+        return planned(problem, target, entry.settings, f"tuned, from {entry.path}")
+    except ValueError as error:
+        tables.warn(entry.path, f"its plan for {problem.graph.name} is invalid: {error}")
+        return None
+
+
+def choose(problem: Problem, requested: str, target: Target, *, tuned: bool = True) -> Choice:
     """Raises ValueError if a back end that was asked for by name cannot serve the call."""
     if requested == "xla":
-        return Choice("xla", "chosen by name", problem)
+        return Choice("xla", "chosen by name")
     if any(isinstance(size, int) and size == 0 for size in problem.shape):
-        return Choice("xla", "the array is empty, so there is nothing to launch", problem)
-    backend = requested if requested != "auto" else _BEST.get(target.platform)
-    if backend is None:
-        return Choice("xla", f"there are no kernels for {target.platform}", problem)
-    if objection := _objection(backend, problem, target):
+        return Choice("xla", "the array is empty, so there is nothing to launch")
+    backend = requested
+    if requested == "auto":
+        here = [name for name, platforms in _PLATFORMS.items() if target.platform in platforms]
+        if not here:
+            return Choice("xla", f"there are no kernels for {target.platform}")
+        backend = next((name for name in here if not _unreachable(name, target)), here[0])
+    if reason := objection(backend, problem, target):
         if requested == "auto":
-            return Choice("xla", f"not {backend}: {objection}", problem)
+            return Choice("xla", f"not {backend}: {reason}")
         raise ValueError(
-            f"{problem.graph.name}: the {backend!r} back end cannot serve this call: {objection}."
-            " The 'auto' back end would run it on XLA."
+            f"{problem.graph.name}: the {backend!r} back end cannot serve this call: {reason}."
+            " The 'auto' back end would find one that can."
         )
+    if requested == "auto" and is_matrix_product(problem):
+        return Choice("xla", "XLA is faster here: it is a matrix product")
+    if tuned and (choice := _tuned(problem, requested, target)):
+        return choice
     if requested == "auto" and (preference := _preference_for_xla(backend, problem)):
-        return Choice("xla", f"XLA is faster here: {preference}", problem)
-    problem = dataclasses.replace(problem.collapsed(), donated=target.donated)
-    device = target.gpu.name if target.gpu else "a CPU"
-    plan = plan_for_gpu(problem, target.gpu) if target.gpu else plan_for_cpu(problem)
-    reason = "chosen by name" if requested == backend else f"the best for {device}"
-    return Choice(backend, reason, problem, plan)
+        return Choice("xla", f"XLA is faster here: {preference}")
+    reason = "chosen by name" if requested == backend else f"the default for {target.device}"
+    return planned(problem, target, {"backend": backend}, reason)
+
+
+def execute(
+    problem: Problem, choice: Choice, target: Target, operands: Sequence[Array]
+) -> list[Array]:
+    if choice.backend == "xla":
+        return xla.run(problem, operands)
+    run = functools.partial(_KERNELS[choice.backend].run, plan=choice.plan)
+    return pieces.run_collapsed(run, dataclasses.replace(problem, donated=target.donated), operands)
 
 
 def run(problem: Problem, operands: Sequence[Array], requested: str, target: Target) -> list[Array]:
-    choice = choose(problem, requested, target)
-    if choice.backend == "xla":
-        return xla.run(problem, operands)
-    shaped = [x.reshape(shape) for x, shape in zip(operands, choice.problem.operands, strict=True)]
-    results = (mosaic if choice.backend == "mosaic" else llvm).run(
-        choice.problem, choice.plan, shaped
-    )
-    return [y.reshape(shape) for y, shape in zip(results, problem.results, strict=True)]
+    return execute(problem, choose(problem, requested, target), target, operands)

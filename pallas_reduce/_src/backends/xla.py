@@ -25,7 +25,7 @@ _RENAMED: dict[str, Callable[..., Array]] = {
     "select": jnp.where,
     "round_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
 }
-_REDUCERS: dict[Any, Callable[..., Array]] = {
+REDUCERS: dict[Any, Callable[..., Array]] = {
     "add": lax.reduce_sum,
     "mul": lax.reduce_prod,
     "max": lax.reduce_max,
@@ -35,7 +35,11 @@ _REDUCERS: dict[Any, Callable[..., Array]] = {
 }
 
 
-def _float_extreme(x: Array, combine: str, axes: Sequence[int]) -> Array:
+def elementwise(op: str, *args: Array) -> Array:
+    return (_RENAMED.get(op) or getattr(lax, op))(*args)
+
+
+def float_extreme(x: Array, combine: Any, axes: Sequence[int]) -> Array:
     """Reduces the bits as integers: on long rows, XLA's CPU maximum loses signed zeros and NaN."""
     integer = np.dtype(f"int{8 * x.dtype.itemsize}")
     top = integer.type(np.iinfo(integer).max)
@@ -44,8 +48,8 @@ def _float_extreme(x: Array, combine: str, axes: Sequence[int]) -> Array:
         return jnp.where(bits < 0, bits ^ top, bits)
 
     nan = top if combine == "max" else ~top
-    keys = jnp.where(jnp.isnan(x), nan, flip(lax.bitcast_convert_type(x, integer)))
-    return lax.bitcast_convert_type(flip(_REDUCERS[combine](keys, axes)), x.dtype)
+    keys = jnp.where(x != x, nan, flip(lax.bitcast_convert_type(x, integer)))
+    return lax.bitcast_convert_type(flip(REDUCERS[combine](keys, axes)), x.dtype)
 
 
 def _rounded(x: Array, dtype: np.dtype) -> Array:
@@ -140,11 +144,11 @@ class _Replay:
             return self.total(x.args[0], axes) if picked is None else picked
         row = self.spanning(self.env[x.args[0]], axes)
         if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):
-            extreme = _float_extreme(row, monoid.combine, axes)
+            extreme = float_extreme(row, monoid.combine, axes)
             if self.problem.length == 0:
                 extreme = jnp.full_like(extreme, monoid.identity(x.dtype)[0])
             return lax.expand_dims(extreme, axes)
-        return lax.expand_dims(_REDUCERS[monoid.combine](row, axes), axes)
+        return lax.expand_dims(REDUCERS[monoid.combine](row, axes), axes)
 
     def compute(self, x: Node) -> Array:
         shape, args = self.problem.shape, [self.env[arg] for arg in x.args]
@@ -171,7 +175,7 @@ class _Replay:
                 if is_half and source.op == "convert" and source.args[0].dtype == dtypes.FLOAT32:
                     args = [_rounded(self.env[source.args[0]], source.dtype)]
                 return lax.convert_element_type(args[0], x.dtype)
-        return (_RENAMED.get(x.op) or getattr(lax, x.op))(*args)
+        return elementwise(x.op, *args)
 
 
 def run(problem: Problem, operands: Sequence[Array]) -> list[Array]:

@@ -111,11 +111,24 @@ class Case:
                     True
                 )
         with jax.enable_x64(self.dtype == "float64"):
-            result = jax.eval_shape(self._call, mask, *operands)
+            result = jax.eval_shape(self.call, mask, *operands)
         is_row = result.shape == self.shape
         return mask, self._draw("cotangent" if is_row else "per row", rng), *operands
 
-    def _call(self, mask: Any, *operands: Any) -> jax.Array:
+    @property
+    def types(self) -> tuple[Any, ...]:
+        """Like `arguments`, as shapes and dtypes alone."""
+        small = dataclasses.replace(self, shape=tuple(min(size, 2) for size in self.shape))
+
+        def grown(x: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = [
+                full if size > 1 else 1 for size, full in zip(x.shape, self.shape, strict=True)
+            ]
+            return jax.ShapeDtypeStruct(shape, x.dtype)
+
+        return jax.tree.map(grown, small.arguments)
+
+    def call(self, mask: Any, *operands: Any) -> jax.Array:
         op, axes = OPS[self.op], self._axes
         others = tuple(d for d in range(len(self.shape)) if d not in axes)
         squeezed = {"weight": others, "labels": axes}
@@ -128,7 +141,7 @@ class Case:
 
     def compute(self, mask: Any, cotangent: Any, *operands: Any) -> list[jax.Array]:
         """The result and the gradients."""
-        result, pull = jax.vjp(functools.partial(self._call, mask), *operands)
+        result, pull = jax.vjp(functools.partial(self.call, mask), *operands)
         if not dtypes.is_float(result.dtype):
             return [result]
         gradients = pull(cotangent.reshape(result.shape).astype(result.dtype))

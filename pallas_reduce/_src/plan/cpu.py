@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
+from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan.problem import Problem, cdiv, next_power_of_two
+from pallas_reduce._src.program import monoids
 
 # Several registers wide on any host, which is all the unrolling that the loops need.
 _LANES = 32
@@ -26,6 +30,12 @@ _MOST_CHUNKS = 256
 # With summed results, each chunk has a partial sum: of enough rows to stay a small share of the
 # traffic, and of few enough to bound the rounding error.
 _FEWEST_SUMMED, _MOST_SUMMED, _SUMMING_CHUNKS = 16, 256, 64
+# What a tuned plan may set. `lanes` is the unroll factor, and `chunk` is in elements.
+OPTIONS: dict[str, tuple[Any, ...]] = {
+    "lanes": (16, 32, 64, 8),
+    "chunk": (2**18, 2**14, 2**20, 2**16, 2**22),
+    "keep": (False, True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +47,7 @@ class CpuPlan:
       axis: the reduced dimension that pieces cut.
       piece: their extent along it, or 0 if rows are whole.
       chunks: the runs of items that threads claim.
+      keeps: whether costly rows wait in the cache between sweeps, or are computed again.
     """
 
     lanes: int
@@ -47,6 +58,7 @@ class CpuPlan:
     items: int
     chunks: int
     passes: int
+    keeps: bool
 
     @property
     def schedule(self) -> str:
@@ -57,8 +69,23 @@ class CpuPlan:
         return f"vectors of {self.lanes}, {self.chunks} chunks{pieces}"
 
 
-def _chunks(problem: Problem, items: int) -> int:
-    chunks = min(problem.size // _CHUNK_ELEMENTS, _MOST_CHUNKS)
+def is_plain_column_sum(problem: Problem) -> bool:
+    """One sum down long float32 columns, applied back to them: a kernel has nothing to save."""
+    graph = problem.graph
+    folds = [x.param for stage in graph.stages for x in stage]
+    is_plain = all(x.dtype == dtypes.FLOAT32 and x.op != "exp" for x in graph.nodes if x.is_row)
+    is_long = problem.is_columnar and problem.length > _LONGEST_COLUMN
+    return (
+        is_long
+        and is_plain
+        and folds == [monoids.SUM]
+        and bool(graph.reread)
+        and not graph.is_backward
+    )
+
+
+def _chunks(problem: Problem, items: int, elements: int) -> int:
+    chunks = min(problem.size // elements, _MOST_CHUNKS)
     summed = [math.prod(s) for s, dims in zip(problem.results, problem.summed, strict=True) if dims]
     if summed:
         terms = problem.size // max(summed)
@@ -67,7 +94,7 @@ def _chunks(problem: Problem, items: int) -> int:
     return max(min(chunks, items), 1)
 
 
-def plan_for_cpu(problem: Problem) -> CpuPlan:
+def plan_for_cpu(problem: Problem, settings: Mapping[str, Any]) -> CpuPlan:
     """Plans a collapsed problem that is not empty."""
     graph, shape, length = problem.graph, problem.shape, problem.length
     tile = 0
@@ -75,7 +102,8 @@ def plan_for_cpu(problem: Problem) -> CpuPlan:
         scalars = sum(x.dtype.itemsize for x in graph.nodes if not x.is_row and x.op != "constant")
         tile = min(shape[-1], _COLUMN_TILE, next_power_of_two(_STACK_BYTES // 4 // (scalars + 4)))
     crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
-    lanes = min(_LANES_WITH_MANY_FOLDS if crowded or tile else _LANES, next_power_of_two(shape[-1]))
+    lanes = settings.get("lanes", _LANES_WITH_MANY_FOLDS if crowded or tile else _LANES)
+    lanes = min(lanes, next_power_of_two(tile or shape[-1]))
 
     axis = max(problem.axes, key=shape.__getitem__, default=0)
     longest, target = (_LONGEST_COLUMN, _COLUMN_PIECE) if tile else (_LONGEST_ROW, _ROW_PIECE)
@@ -86,4 +114,8 @@ def plan_for_cpu(problem: Problem) -> CpuPlan:
     rows = problem.size // length
     items = (rows // shape[-1] * cdiv(shape[-1], tile) if tile else rows) * pieces
     passes = len(graph.passes) if piece else 1
-    return CpuPlan(lanes, tile, axis, piece, pieces, items, _chunks(problem, items), passes)
+    if settings and piece and graph.stages:
+        raise ValueError("the kernels of a split row have no settings")
+    chunks = _chunks(problem, items, settings.get("chunk", _CHUNK_ELEMENTS))
+    keeps = settings.get("keep", True) or len(graph.passes) < 2 or tile > 0
+    return CpuPlan(lanes, tile, axis, piece, pieces, items, chunks, passes, keeps)

@@ -1,8 +1,12 @@
-"""The limits of the NVIDIA GPUs that kernels are planned for."""
+"""The devices that kernels are planned for: the limits of NVIDIA GPUs, and the name of this CPU."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
+import pathlib
+import platform
 import re
 
 KIB = 1024
@@ -29,7 +33,6 @@ GPUS = {
         Gpu("b200", (10, 0), 148, 227 * KIB, 8),
     )
 }
-OLDEST_COMPUTE_CAPABILITY = (8, 0)
 
 
 def by_kind(device_kind: str) -> Gpu | None:
@@ -48,3 +51,10 @@ def identify(device_kind: str, compute_capability: tuple[int, int], multiprocess
     known = by_kind(device_kind)
     name = known.name if known else device_kind
     return Gpu(name, compute_capability, multiprocessors, limits.shared_bytes, cluster)
+
+
+@functools.cache
+def processor() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan import teams
-from pallas_reduce._src.plan.hardware import Gpu
+from pallas_reduce._src.plan.hardware import KIB, Gpu
 from pallas_reduce._src.plan.problem import Problem, cdiv, squashed
 from pallas_reduce._src.plan.schedules import WARP, Finish, GpuPlan, Kernel, Schedule, Staging
 from pallas_reduce._src.plan.thresholds import THRESHOLDS as T
@@ -16,6 +18,16 @@ from pallas_reduce._src.program.nodes import Node
 from pallas_reduce._src.program.steps import Role
 
 _EXACT_MONOIDS = (monoids.SUM, monoids.MAX, monoids.MIN, monoids.ALL, monoids.ANY)
+# What a tuned plan may set, the likelier values first. `threads` are a row's in one block, and
+# `block` fixes how many rows share one.
+OPTIONS: dict[str, tuple[Any, ...]] = {
+    "threads": (128, 256, 32, 512, 64, 16, 8, 4, 2, 1),
+    "block": (256, 128, 512),
+    "cluster": (2, 1, 4, 8),
+    "vector": (4, 8, 2, 16, 1, 32),
+    "unroll": (2, 4, 8, 1),
+    "staging": tuple(tier.value for tier in Staging),
+}
 
 
 def _with_grid(kernel: Kernel, gpu: Gpu) -> Kernel:
@@ -45,6 +57,11 @@ def _registers_per_value(x: Node) -> float:
     return (dtypes.widen_float(x.dtype) if dtypes.is_float(x.dtype) else x.dtype).itemsize / 4
 
 
+def _fits(kernel: Kernel, gpu: Gpu) -> bool:
+    """Pallas rounds the allocation up to a whole KiB."""
+    return kernel.shared_bytes <= gpu.shared_bytes - KIB
+
+
 def _with_staging(kernel: Kernel, gpu: Gpu) -> Kernel:
     problem = kernel.problem
     if not (problem.looped or problem.graph.reread):
@@ -55,7 +72,7 @@ def _with_staging(kernel: Kernel, gpu: Gpu) -> Kernel:
         return dataclasses.replace(kernel, staging=Staging.REGISTERS)
     for prefetch in range(min(T.prefetch, kernel.steps - 1), -1, -1):
         shared = dataclasses.replace(kernel, staging=Staging.SHARED, prefetch=prefetch)
-        if shared.shared_bytes <= gpu.shared_bytes - 1024:
+        if _fits(shared, gpu):
             return shared
     return kernel
 
@@ -112,9 +129,28 @@ def _schedule(kernel: Kernel) -> Schedule:
     return Schedule.BLOCK if kernel.threads * kernel.inner > WARP else Schedule.WARP
 
 
-def plan_for_gpu(problem: Problem, gpu: Gpu) -> GpuPlan:
-    """Plans a collapsed problem that is not empty."""
-    kernel = _kernel(problem, gpu)
-    if isinstance(kernel, int):
-        return _split(problem, gpu, kernel)
+def _with_settings(team: Kernel, gpu: Gpu, settings: Mapping[str, Any]) -> Kernel:
+    """The block and the tier apply where they fit this batch. They do not change a row's bits."""
+    kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu)
+    if "block" in settings and not kernel.problem.looped:
+        outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
+        kernel = dataclasses.replace(kernel, outer=outer)
+    kernel = _with_staging(kernel, gpu)
+    if "staging" in settings and settings["staging"] != kernel.staging:
+        tier = dataclasses.replace(kernel, staging=Staging(settings["staging"]), prefetch=0)
+        held = tier.vectors * max(tier.vector, 2) * (tier.staging is Staging.REGISTERS)
+        kernel = tier if held <= T.row_registers and _fits(tier, gpu) else kernel
+    if not _fits(kernel, gpu):
+        raise ValueError("its exchange buffer does not fit the shared memory")
+    return kernel
+
+
+def plan_for_gpu(problem: Problem, gpu: Gpu, settings: Mapping[str, Any]) -> GpuPlan:
+    """Plans a collapsed problem that is not empty. Raises ValueError for invalid settings."""
+    team = teams.team_for(problem, gpu)
+    if isinstance(team, int):
+        if settings:
+            raise ValueError("the kernels of a split row have no settings")
+        return _split(problem, gpu, team)
+    kernel = _with_settings(team, gpu, settings)
     return GpuPlan(_schedule(kernel), (kernel,))

@@ -59,7 +59,10 @@ class Problem:
 
     @property
     def length(self) -> int:
-        return math.prod(self.shape[d] for d in self.axes)
+        return self.count(self.axes)
+
+    def count(self, dims: Sequence[int]) -> int:
+        return math.prod(self.shape[d] for d in dims)
 
     @property
     def is_columnar(self) -> bool:

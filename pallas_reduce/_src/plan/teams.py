@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.plan.hardware import Gpu
@@ -173,3 +175,31 @@ def _column_team(problem: Problem, gpu: Gpu, piece: int) -> Kernel | int:
 def team_for(problem: Problem, gpu: Gpu, piece: int = 0) -> Kernel | int:
     """The kernel's shape, or the length of the pieces if the row has to be split."""
     return (_column_team if problem.is_columnar else _row_team)(problem, gpu, piece)
+
+
+def reshaped(team: Kernel, gpu: Gpu, settings: Mapping[str, Any]) -> Kernel:
+    """A team with tuned settings. Raises ValueError where no kernel can have them."""
+    changes = {k: settings[k] for k in ("threads", "cluster", "vector", "unroll") if k in settings}
+    if not changes:
+        return team
+    problem, new = team.problem, dataclasses.replace(team, **changes)
+    if problem.is_columnar:
+        new = dataclasses.replace(new, bundle=(*new.bundle[:-1], new.vector))
+    if not problem.graph.stages:
+        span = new.threads * new.unroll * new.run
+        new = dataclasses.replace(new, piece=span * (problem.length > span))
+    sums, values = _sums(problem), new.vectors * new.vector
+    too_narrow = new.vector * _narrowest_bits(problem) < 8
+    too_many = (new.threads * new.cluster - 1) * new.run >= 2 * problem.length
+    for is_wrong, cause in (
+        (new.vector > team.vector or too_narrow, "the vector does not suit the operands"),
+        (new.threads * new.inner > T.largest_block or too_many, "it has too many threads"),
+        (new.is_odd and new.threads < WARP, "an odd row needs a whole warp"),
+        (new.cluster > min(gpu.cluster, new.threads), "the cluster is too large"),
+        (new.cluster > 1 and not problem.graph.stages, "a cluster has nothing to exchange"),
+        (new.unroll * new.vector > T.row_registers, "a tile does not fit the registers"),
+        (sums * values > 2 * T.sum_registers, "the sums do not fit the registers"),
+    ):
+        if is_wrong:
+            raise ValueError(cause)
+    return new

@@ -17,6 +17,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import xla
+from pallas_reduce._src.backends.pieces import Runner
 from pallas_reduce._src.primitive import shards
 from pallas_reduce._src.primitive.call import Call
 
@@ -37,7 +38,7 @@ def _common_spec(call: Call, mesh: Any, operands: Sequence[Any]) -> list[shards.
     return spec
 
 
-def partition(call: Call, run: shards.Runner, *operands: Array) -> Sequence[Array]:
+def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     """Runs a call with `run` on each device's share of it, once XLA has chosen the shares."""
     shape, results = call.space.shape, call.result_types
 

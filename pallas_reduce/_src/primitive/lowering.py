@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax.interpreters import mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import choice
 from pallas_reduce._src.backends.choice import Target
+from pallas_reduce._src.backends.pieces import Runner
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.primitive import auto, shards
@@ -37,18 +39,26 @@ def is_partitioned(call: Call, devices: int) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not auto.applies(call)
 
 
+def target_on(platform: str, mesh: Any) -> Target:
+    if platform == "cuda":
+        gpu = find_gpu(mesh)
+        return Target(platform, gpu.name, gpu)
+    if platform == "cpu":
+        return Target(platform, hardware.processor())
+    return Target(platform, compat.mesh_device_kind(mesh) or compat.default_device().device_kind)
+
+
 def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
     operands = zip(call.program.flattened[0].inputs, ctx.avals_in, strict=False)
-    return Target(
-        platform or "this platform",
-        find_gpu(call.space.sharding.mesh) if platform == "cuda" else None,
-        is_partitioned(call, compat.device_count(ctx)),
-        compat.is_export(ctx),
-        frozenset(x for x, aval in operands if compat.is_like_donated(ctx, aval)),
+    return dataclasses.replace(
+        target_on(platform or "this platform", call.space.sharding.mesh),
+        is_partitioned=is_partitioned(call, compat.device_count(ctx)),
+        is_export=compat.is_export(ctx),
+        donated=frozenset(x for x, aval in operands if compat.is_like_donated(ctx, aval)),
     )
 
 
-def partition(call: Call, run: shards.Runner, *operands: Array) -> Sequence[Array]:
+def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     """Runs a call with `run` on each device's share of it."""
     space = call.space
     mesh = space.sharding.mesh
@@ -74,4 +84,5 @@ def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
             return (auto.partition if auto.applies(call) else partition)(call, run, *arrays)
 
     rule = mlir.lower_fun(traced, multiple_results=True)
-    return rule(compat.without_varying_axes(ctx), *operands)
+    with compat.without_triton_notice():
+        return rule(compat.without_varying_axes(ctx), *operands)

@@ -120,7 +120,7 @@ def _register(primitive: Primitive) -> None:
     batching.fancy_primitive_batchers[primitive] = _row_map_batch
     compat.register_dce(primitive, _row_map_dce)
     mlir.register_lowering(primitive, functools.partial(lowering.lower, None))
-    for platform in ("cpu", "cuda"):
+    for platform in ("cpu", "cuda", "rocm"):
         mlir.register_lowering(primitive, functools.partial(lowering.lower, platform), platform)
 
 

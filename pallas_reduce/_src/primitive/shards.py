@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import xla
-from pallas_reduce._src.plan.problem import Problem, Shape, squashed
+from pallas_reduce._src.backends import pieces, xla
+from pallas_reduce._src.backends.pieces import Runner
+from pallas_reduce._src.plan.problem import Problem, Shape
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.program import nodes, steps
+from pallas_reduce._src.program import nodes
 from pallas_reduce._src.program.graph import Graph
 from pallas_reduce._src.program.nodes import Node
-from pallas_reduce._src.program.steps import Role
 
 Names = tuple[Any, ...]
-Runner = Callable[[Problem, Sequence[Array]], list[Array]]
 
 
 def mesh_axes(spec: Sequence[Any], rank: int) -> list[Names]:
@@ -84,17 +83,15 @@ def _run_sharded_rows(
 ) -> list[Array]:
     """Each device folds its part of the row. Only per-row states cross between devices."""
     across = tuple(name for d in problem.axes for name in names[d])
-    per_row, shape = squashed(problem.shape, problem.axes), problem.shape
-    for step in steps.cut(_with_global_positions(problem, known, names)):
-        shapes = (per_row,) * len(step.defines) or problem.results
-        merges = step.role is Role.MERGE
-        part = Problem(step.graph, shape if merges else problem.shape, problem.axes, (), shapes)
-        results = _run_trimmed(part, known, xla.run if merges else run)
-        if step.role is Role.PARTIAL:
-            results = _gather(results, across, problem.axes[-1])
-            shape = results[0].shape
-        known.update(zip(step.defines, results, strict=False))
-    return results
+    graph = _with_global_positions(problem, known, names)
+
+    def partial(part: Problem, operands: Sequence[Array]) -> list[Array]:
+        return _gather(run(part, operands), across, problem.axes[-1])
+
+    operands = [known[x] for x in graph.inputs]
+    return pieces.run_in_pieces(
+        dataclasses.replace(problem, graph=graph), operands, partial, xla.run, run
+    )
 
 
 def run_shard(call: Call, spec: Sequence[Any], run: Runner, *operands: Array) -> list[Array]:

@@ -12,7 +12,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.program.nodes import Node, apply, constant, convert, node, product, select
+from pallas_reduce._src.program.nodes import (
+    Node,
+    apply,
+    constant,
+    convert,
+    node,
+    placeholder,
+    product,
+    select,
+)
 
 State = tuple[Node, ...]
 EVERY = constant(True, dtypes.BOOL)
@@ -165,3 +174,23 @@ def _first_extreme(name: str, extreme: Monoid) -> Monoid:
 # (extreme, its first index), from the values and their indices.
 ARGMAX = _first_extreme("argmax", MAX)
 ARGMIN = _first_extreme("argmin", MIN)
+
+
+def identity_of(stage: Sequence[Node]) -> list[Node]:
+    """The state of no values, for several folds."""
+    state: list[Node] = []
+    for folded in stage:
+        types = [field.dtype for field in fields(folded)]
+        state += map(constant, folded.param.identity(*types), types)
+    return state
+
+
+def merge_of(stage: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """Placeholders for a row of the folds' states, and the joint state in terms of them."""
+    rows: list[Node] = []
+    joint: list[Node] = []
+    for folded in stage:
+        state = enumerate(fields(folded), len(rows))
+        own = [placeholder(("state", i), field.dtype, is_row=True) for i, field in state]
+        rows, joint = rows + own, [*joint, *folded.param.merge(*own)]
+    return rows, joint

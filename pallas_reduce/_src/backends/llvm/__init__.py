@@ -43,7 +43,7 @@ def slow_function(problem: Problem) -> str | None:
     return next((x.op for x in rows if not is_vectorized(x)), None)
 
 
-def run(problem: Problem, plan: CpuPlan, operands: Sequence[Array]) -> list[Array]:
+def run(problem: Problem, operands: Sequence[Array], plan: CpuPlan) -> list[Array]:
     from pallas_reduce._src.backends.llvm import launch
 
-    return launch.run(problem, plan, operands)
+    return launch.run(problem, operands, plan)

@@ -46,7 +46,7 @@ class Item:
     first_position: Value
     lanes: int
     writes_scalars: Value
-    scratch: Value
+    scratch: Value | None
 
     @property
     def last(self) -> int:

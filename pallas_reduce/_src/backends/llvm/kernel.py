@@ -75,7 +75,9 @@ class Kernel:
         """For one thread, in whole cache lines."""
         problem, plan = self.problem, self.plan
         length = problem.length // problem.shape[plan.axis] * plan.piece or problem.length
-        kept = 0 if plan.tile else len(rows.kept_between_sweeps(self.graph(length)))
+        kept = (
+            0 if plan.tile or not plan.keeps else len(rows.kept_between_sweeps(self.graph(length)))
+        )
         return cdiv(8 * kept * length, 64) * 64
 
     def table(self, workers: int) -> dict[Any, int]:
@@ -98,7 +100,7 @@ class Kernel:
         sizes = [(d, d in problem.axes, problem.shape[d]) for d in self.inner]
         steps = [[strides(shape)[d] for d in self.inner] for shape in self.layers]
         streamed = [shape == problem.shape for shape in self.layers]
-        cuts = streamed, plan.lanes, plan.tile, plan.axis, plan.piece, self.per_piece
+        cuts = streamed, plan.keeps, plan.lanes, plan.tile, plan.axis, plan.piece, self.per_piece
         return repr((problem.graph.fingerprint, sizes, steps, self.outer, cuts, problem.summed))
 
 
@@ -155,7 +157,7 @@ def _emit_item(
             first_position=b.plus(0, piece, plan.piece * strides(row_shape)[plan.axis]),
             lanes=plan.lanes,
             writes_scalars=b.icmp_signed("==", INDEX(0) if kernel.per_piece else piece, INDEX(0)),
-            scratch=bases[-1],
+            scratch=bases[-1] if plan.keeps else None,
         )
         with b.if_then(functools.reduce(b.and_, (test for test, _ in parts), ir.IntType(1)(1))):
             (columns if plan.tile else rows).emit(item)

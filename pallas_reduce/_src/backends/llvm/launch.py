@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 
@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from pallas_reduce._src.backends import pieces
 from pallas_reduce._src.backends.llvm import compiler
 from pallas_reduce._src.backends.llvm.kernel import Kernel
 from pallas_reduce._src.plan.cpu import CpuPlan, plan_for_cpu
-from pallas_reduce._src.plan.problem import Problem, squashed
-from pallas_reduce._src.program import monoids, nodes, steps
+from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.program import monoids, nodes
 from pallas_reduce._src.program.graph import Graph, Output
-from pallas_reduce._src.program.steps import Role
 
 
 def cores() -> int:
@@ -54,31 +54,18 @@ def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     ]
 
 
+def _run_part(
+    problem: Problem, operands: Sequence[Array], *, per_piece: bool = False
+) -> list[Array]:
+    return _run_kernel(Kernel(problem, plan_for_cpu(problem, {}), per_piece), operands)
+
+
 def _run_collapsed(problem: Problem, operands: Sequence[Array]) -> list[Array]:
-    collapsed = problem.collapsed()
-    shaped = [x.reshape(shape) for x, shape in zip(operands, collapsed.operands, strict=True)]
-    results = run(collapsed, plan_for_cpu(collapsed), shaped)
-    return [y.reshape(shape) for y, shape in zip(results, problem.results, strict=True)]
+    return pieces.run_collapsed(lambda p, xs: run(p, xs, plan_for_cpu(p, {})), problem, operands)
 
 
-def run(problem: Problem, plan: CpuPlan, operands: Sequence[Array]) -> list[Array]:
+def run(problem: Problem, operands: Sequence[Array], plan: CpuPlan) -> list[Array]:
     if not plan.piece or not problem.graph.stages:
         return _run_kernel(Kernel(problem, plan), operands)
-    known, shape = dict(zip(problem.graph.inputs, operands, strict=True)), problem.shape
-    for step in steps.cut(problem.graph):
-        inputs = [known[x] for x in step.graph.inputs]
-        part = dataclasses.replace(
-            problem,
-            graph=step.graph,
-            operands=tuple(x.shape for x in inputs),
-            results=(squashed(problem.shape, problem.axes),) * len(step.defines) or problem.results,
-        )
-        if step.role is Role.MERGE:
-            results = _run_collapsed(dataclasses.replace(part, shape=shape), inputs)
-        else:
-            results = _run_kernel(
-                Kernel(part, plan_for_cpu(part), step.role is Role.PARTIAL), inputs
-            )
-            shape = results[0].shape
-        known.update(zip(step.defines, results, strict=False))
-    return results
+    partial = functools.partial(_run_part, per_piece=True)
+    return pieces.run_in_pieces(problem, operands, partial, _run_collapsed, _run_part)

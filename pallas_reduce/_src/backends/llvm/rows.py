@@ -47,7 +47,7 @@ class _Row:
                 x.dtype,
                 is_private=True,
             )
-            for i, x in enumerate(kept_between_sweeps(item.graph))
+            for i, x in enumerate(kept_between_sweeps(item.graph) if item.scratch else ())
         }
         self.waiting: list[Node] = []
         self.sweeps = 0

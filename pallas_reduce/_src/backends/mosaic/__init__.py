@@ -10,8 +10,8 @@ from jax import Array
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import xla
+from pallas_reduce._src.backends.buffers import add_partials
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
-from pallas_reduce._src.plan.hardware import OLDEST_COMPUTE_CAPABILITY, Gpu
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.schedules import Finish, GpuPlan, Kernel
 from pallas_reduce._src.program import nodes
@@ -20,13 +20,8 @@ from pallas_reduce._src.program.nodes import Node
 _OLDEST_JAX = (0, 11, 2)
 
 
-def unavailable(gpu: Gpu) -> str | None:
-    """Why this back end cannot run anything on a GPU."""
-    if compat.JAX_VERSION < _OLDEST_JAX:
-        return "Mosaic GPU needs jax 0.11.2 or later"
-    if gpu.compute_capability < OLDEST_COMPUTE_CAPABILITY:
-        return f"{gpu.name} is older than Ampere"
-    return None
+def unavailable() -> str | None:
+    return "Mosaic GPU needs jax 0.11.2 or later" if compat.JAX_VERSION < _OLDEST_JAX else None
 
 
 def _finish_atomically(
@@ -52,17 +47,10 @@ def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     # Importing Pallas takes a second, which only a program that lowers for a GPU should pay.
     from pallas_reduce._src.backends.mosaic import launch
 
-    problem, results = kernel.problem, []
-    for i, buffer in enumerate(launch.launch(kernel, operands)):
-        if summed := problem.summed[i]:
-            layers = buffer.ndim - len(problem.shape)
-            dims = (*range(layers), *(layers + d for d in summed))
-            buffer = buffer.sum(dims).astype(problem.graph.outputs[i].dtype)
-        results.append(buffer)
-    return results
+    return add_partials(kernel.problem, launch.launch(kernel, operands))
 
 
-def run(problem: Problem, plan: GpuPlan, operands: Sequence[Array]) -> list[Array]:
+def run(problem: Problem, operands: Sequence[Array], plan: GpuPlan) -> list[Array]:
     """The results' values in row-major order, in any shape."""
     known = dict(zip(problem.graph.inputs, operands, strict=True))
     for kernel, defines in zip(plan.kernels, plan.defines, strict=True):

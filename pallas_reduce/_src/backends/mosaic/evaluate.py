@@ -65,23 +65,13 @@ def evaluate(
 
 
 def identity(stage: Sequence[Node]) -> State:
-    state: State = []
-    for fold in stage:
-        types = [field.dtype for field in monoids.fields(fold)]
-        state += map(values.constant, fold.param.identity(*types), types)
-    return state
+    return [values.constant(x.param, x.dtype) for x in monoids.identity_of(stage)]
 
 
 def merge(stage: Sequence[Node], states: Sequence[State], masks: Sequence[int] = ()) -> State:
     """The joint state of `states`, in this thread and in the lanes that `masks` reach."""
     if len(states) == 1 and not masks:
         return states[0]
-    env: Environment = {}
-    roots: list[Node] = []
-    for fold in stage:
-        rows = []
-        for field in monoids.fields(fold):
-            rows.append(nodes.placeholder(("state", len(env)), field.dtype, is_row=True))
-            env[rows[-1]] = [state[len(env)] for state in states]
-        roots += fold.param.merge(*rows)
+    rows, roots = monoids.merge_of(stage)
+    env = {row: [state[i] for state in states] for i, row in enumerate(rows)}
     return [value for (value,) in evaluate(roots, env, len(states), masks)]

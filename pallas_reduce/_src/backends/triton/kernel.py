@@ -1,0 +1,209 @@
+"""The Pallas-Triton kernel. Arrays are flat, and every access has its own mask."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.buffers import result_types
+from pallas_reduce._src.backends.triton import tiles
+from pallas_reduce._src.backends.triton.plan import TritonPlan
+from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, squashed, strides
+from pallas_reduce._src.program import machine, monoids, nodes
+from pallas_reduce._src.program.nodes import Node
+
+_IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
+_LONE = -1  # The coordinate that counts rows in a problem that has only one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """With `per_piece`, scalar results have one value for each piece, along the last row axis."""
+
+    problem: Problem
+    plan: TritonPlan
+    per_piece: bool = False
+
+    @property
+    def grid(self) -> int:
+        problem, plan = self.problem, self.plan
+        fixed = problem.size // problem.length // problem.count(problem.looped)
+        # In a grid of one, the program's number is a constant, and the layout would change with it.
+        row_tiles = max(cdiv(fixed, plan.rows), 2 if plan.pieces(problem) == 1 else 1)
+        groups = fixed * plan.parts(problem) if problem.looped else row_tiles
+        return groups * plan.pieces(problem)
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        pieces = self.plan.pieces(self.problem) if self.per_piece else 1
+        return result_types(self.problem, self.plan.parts(self.problem), pieces)
+
+
+def _digits(flat: Array, dims: Sequence[int], shape: Shape) -> dict[int, Array]:
+    digits = {}
+    for d in reversed(dims):
+        size = jnp.int32(shape[d])
+        digits[d], flat = flat if d == dims[0] else lax.rem(flat, size), lax.div(flat, size)
+    return digits
+
+
+class _Program:
+    def __init__(self, kernel: Kernel, refs: Sequence[Any]) -> None:
+        self.kernel, self.problem, self.plan = kernel, kernel.problem, kernel.plan
+        self.graph = machine.for_registers(self.problem.graph)
+        count = len(self.graph.inputs)
+        self.operands = dict(
+            zip(self.graph.inputs, zip(refs, self.problem.operands, strict=False), strict=True)
+        )
+        self.results = list(zip(refs[count:], kernel.results, strict=True))
+        self.shape = self.plan.rows, self.plan.width
+        self.chunks = cdiv(self.plan.piece or self.problem.length, self.plan.width)
+        number, pieces = pl.program_id(0), jnp.int32(self.plan.pieces(self.problem))
+        self.piece, self.group = lax.rem(number, pieces), lax.div(number, pieces)
+
+    def _offsets(self, shape: Shape, at: dict[int, Array]) -> Array:
+        terms = (at[d] * step for d, step in enumerate(strides(shape)) if step and d in at)
+        # A lone row gets the same arithmetic as any other. Triton picks its layout, and so the
+        # order of a reduction, from what it can prove about the addresses.
+        start = at[_LONE] * math.prod(shape) if _LONE in at else jnp.zeros((1, 1), "int32")
+        return functools.reduce(jnp.add, terms, start)
+
+    def _load(self, x: Node, at: dict[int, Array], rows: Array, columns: Array | None) -> Array:
+        ref, shape = self.operands[x]
+        # A weight does not depend on the row, so it is loaded for one.
+        varies = _LONE in at or self.plan.rows == 1 or any(shape[d] > 1 for d in self.problem.kept)
+        mask = rows if varies else jnp.ones((1, 1), bool)
+        offsets, mask = jnp.broadcast_arrays(
+            self._offsets(shape, at), mask if columns is None else mask & columns
+        )
+        return plt.load(ref.at[offsets], mask=mask, other=jnp.zeros(mask.shape, ref.dtype)).astype(
+            x.dtype
+        )
+
+    def _store(self, i: int, offsets: Array, value: Array, mask: Array) -> None:
+        ref = self.results[i][0]
+        offsets, value, mask = jnp.broadcast_arrays(offsets, value.astype(ref.dtype), mask)
+        plt.store(ref.at[offsets], value, mask=mask)
+
+    def _positions(self, chunk: Any) -> Array:
+        start = self.piece * self.plan.piece + chunk * self.plan.width
+        return start + lax.broadcasted_iota("int32", (1, self.plan.width), 1)
+
+    def _tile(
+        self,
+        chunk: Any,
+        roots: Sequence[Node],
+        env: tiles.Environment,
+        at: dict[int, Array],
+        rows: Array,
+    ) -> tiles.Environment:
+        """A row of one tile stays in `env` from sweep to sweep."""
+        env, positions = env if self.chunks == 1 else dict(env), self._positions(chunk)
+        env[_IN_ROW] = positions < self.problem.length
+        at = at | _digits(positions, self.problem.axes, self.problem.shape)
+        for x in nodes.walk(roots, env):
+            if x.op == "iota":
+                env[x] = positions.astype(x.dtype)
+            elif x not in env and x in self.operands:
+                env[x] = self._load(x, at, rows, env[_IN_ROW])
+        return env
+
+    def _sweep(
+        self, visit: Callable[[Any, list[Array]], list[Array]], start: list[Array]
+    ) -> list[Array]:
+        if self.chunks == 1:
+            return visit(0, start)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.chunks), visit, start)
+
+    def _fold(
+        self, stage: Sequence[Node], env: tiles.Environment, at: dict[int, Array], rows: Array
+    ) -> None:
+        roots = [x for fold in stage for x in fold.param.tile(_IN_ROW, *fold.args)]
+        fields, column = [x for fold in stage for x in monoids.fields(fold)], (self.plan.rows, 1)
+
+        def visit(chunk: Any, before: list[Array]) -> list[Array]:
+            state = tiles.evaluate(roots, self._tile(chunk, roots, env, at, rows), self.shape)
+            state = state if self.chunks == 1 else tiles.merge(stage, before, state)
+            return [jnp.broadcast_to(x, column) for x in state]
+
+        start = [jnp.full(column, x.param.item(), x.dtype) for x in monoids.identity_of(stage)]
+        env.update(zip(fields, self._sweep(visit, start), strict=True))
+
+    def _rows(self, at: dict[int, Array], rows: Array, sums: list[Array]) -> list[Array]:
+        """Runs one tile of rows, and returns the accumulators."""
+        problem, outputs = self.problem, self.graph.outputs
+        env = {x: self._load(x, at, rows, None) for x in self.operands if not x.is_row}
+        for stage in self.graph.stages:
+            self._fold(stage, env, at, rows)
+        wide = [i for i, y in enumerate(outputs) if y.is_row]
+        roots = [outputs[i].value for i in wide]
+
+        def write(chunk: Any, sums: list[Array]) -> list[Array]:
+            tile, added = self._tile(chunk, roots, env, at, rows), list[Array]()
+            there = at | _digits(self._positions(chunk), problem.axes, problem.shape)
+            for i, value in zip(wide, tiles.evaluate(roots, tile, self.shape), strict=True):
+                if problem.looped and i in problem.summed_rows:
+                    added.append(sums[len(added)] + jnp.where(rows, value, jnp.zeros_like(value)))
+                else:
+                    self._store(i, self._offsets(problem.shape, there), value, rows & tile[_IN_ROW])
+            return added
+
+        sums = self._sweep(write, sums) if wide else sums
+        if self.kernel.per_piece:
+            at = at | {problem.axes[-1]: self.piece}
+        for i, y in enumerate(outputs):
+            if not y.is_row:
+                (value,) = tiles.evaluate([y.value], env, self.shape)
+                mask = rows if self.kernel.per_piece else rows & (self.piece == 0)
+                self._store(i, self._offsets(self.results[i][1].shape, at), value, mask)
+        return sums
+
+    def run(self) -> None:
+        problem, plan = self.problem, self.plan
+        ramp = lax.broadcasted_iota("int32", (plan.rows, 1), 0)
+        if not problem.looped:
+            flat = self.group * plan.rows + ramp
+            at = _digits(flat, problem.kept, problem.shape) or {_LONE: flat}
+            self._rows(at, flat < problem.count(problem.kept), [])
+            return
+        parts, count = plan.parts(problem), problem.count(problem.looped)
+        part, others = lax.rem(self.group, jnp.int32(parts)), lax.div(self.group, jnp.int32(parts))
+        fixed = _digits(others, [d for d in problem.kept if d not in problem.looped], problem.shape)
+
+        def step(i: Array, sums: list[Array]) -> list[Array]:
+            flat = (i * parts + part) * plan.rows + ramp
+            return self._rows(
+                fixed | _digits(flat, problem.looped, problem.shape), flat < count, sums
+            )
+
+        zeros = [jnp.zeros(self.shape, self.results[i][1].dtype) for i in problem.summed_rows]
+        sums = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(count, parts * plan.rows)), step, zeros)
+        positions, layer = self._positions(0), squashed(problem.shape, problem.looped)
+        offsets = self._offsets(layer, fixed | _digits(positions, problem.axes, problem.shape))
+        for i, total in zip(problem.summed_rows, sums, strict=True):
+            self._store(
+                i, offsets + part * math.prod(layer), total.sum(0)[None], positions < problem.length
+            )
+
+
+def launch(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+    """Returns the kernel's result buffers."""
+    buffers = pl.pallas_call(
+        lambda *refs: _Program(kernel, refs).run(),
+        out_shape=[jax.ShapeDtypeStruct((t.size,), t.dtype) for t in kernel.results],
+        grid=(kernel.grid,),
+        compiler_params=plt.CompilerParams(num_warps=kernel.plan.warps, num_stages=1),
+        name=re.sub(r"\W", "_", kernel.problem.graph.name, flags=re.ASCII),
+    )(*(x.reshape(-1) for x in operands))
+    return [y.reshape(t.shape) for y, t in zip(buffers, kernel.results, strict=True)]

@@ -1,0 +1,246 @@
+"""Timing the valid plans of each call on this device, and keeping the winners."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pathlib
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_reduce._src import compat, dtypes, explain
+from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends.choice import Choice, Target
+from pallas_reduce._src.plan import tables
+from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.tables import Settings
+
+Runnable = Callable[[], Sequence[Array]]
+# A winner must be faster by this share, and by this many standard errors.
+_LEAST_GAIN, _STANDARD_ERRORS = 0.03, 3
+_SCREENING_ROUNDS, _DECIDING_ROUNDS, _SAMPLE_SECONDS = 7, 25, 0.002
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """One call's outcome. `plan` is None where the default stays."""
+
+    name: str
+    shape: tuple[int, ...]
+    plan: Settings | None
+    speedup: float
+    tried: int
+    rejected: tuple[str, ...]
+
+
+def _operands(problem: Problem, *, signed: bool) -> list[Array]:
+    """Per-row values are positive, since they may stand for a saved variance or sum."""
+    rng, arrays = np.random.default_rng(0), []
+    for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
+        values: Any = rng.random(shape, np.float32)
+        if dtypes.is_inexact(x.dtype):
+            values = values * 4 - 2 if signed and x.is_row else values + 0.5
+        else:
+            values = values < 0.8 if x.dtype == dtypes.BOOL else values * min(problem.length, 7)
+        arrays.append(jnp.asarray(values.astype(x.dtype)))
+    return arrays
+
+
+def _compile(
+    problem: Problem, chosen: Choice, target: Target, operands: Sequence[Array]
+) -> Runnable:
+    with compat.unchecked_types():
+        run = jax.jit(functools.partial(choice.execute, problem, chosen, target))
+        return functools.partial(run.lower(operands).compile(), operands)
+
+
+@jax.jit
+def _agree(got: Sequence[Array], want: Sequence[Array]) -> Array:
+    def close(a: Array, b: Array) -> Array:
+        if not dtypes.is_float(a.dtype):
+            return jnp.all(a == b)
+        bound = {2: 4 * float(jnp.finfo(a.dtype).eps), 4: 1e-4, 8: 1e-11}[a.dtype.itemsize]
+        a, b = (x.astype(dtypes.widen_float(x.dtype)) for x in (a, b))
+        largest = jnp.max(jnp.where(jnp.isfinite(b), jnp.abs(b), 0))
+        return jnp.all(
+            (a == b) | (jnp.isnan(a) & jnp.isnan(b)) | (jnp.abs(a - b) <= bound * largest)
+        )
+
+    return jnp.stack(list(map(close, got, want))).all()
+
+
+def _seconds(run: Runnable, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = run()
+    jax.block_until_ready(results)
+    return (time.perf_counter() - start) / calls
+
+
+def speedup(challenger: Runnable, holder: Runnable, rounds: int) -> float:
+    """How much faster the challenger is, or 1 if that is within the noise. The two take turns."""
+    calls = max(int(_SAMPLE_SECONDS / min(_seconds(holder, 1) for _ in range(3))), 1)
+    logs = []
+    for i in range(rounds):
+        times = {run: _seconds(run, calls) for run in (holder, challenger)[:: 1 if i % 2 else -1]}
+        logs.append(float(np.log(times[holder] / times[challenger])))
+    gain = statistics.median(logs)
+    # The median's standard error, from the median absolute deviation.
+    error = 1.86 * statistics.median(abs(x - gain) for x in logs) / rounds**0.5
+    return float(np.exp(gain)) if gain > max(_LEAST_GAIN, _STANDARD_ERRORS * error) else 1.0
+
+
+def variations(settings: Settings) -> Iterator[Settings]:
+    """One setting changed at a time. Settings take turns, so a short budget reaches them all."""
+    options = choice.OPTIONS[settings["backend"]]
+    for i in range(max(map(len, options.values()), default=0)):
+        yield from ({**settings, name: values[i]} for name, values in options.items() if values[i:])
+
+
+class _Search:
+    """Climbs from each back end's default plan to faster neighbours."""
+
+    def __init__(self, problem: Problem, target: Target, default: Choice) -> None:
+        self.problem, self.target = problem, target
+        reference = Choice("xla", "")
+        for signed in (True, False):  # A program with a logarithm may need positive rows.
+            self.operands = _operands(problem, signed=signed)
+            self.want = _compile(problem, reference, target, self.operands)()
+            if all(np.isfinite(np.asarray(y).astype("f4")).all() for y in self.want):
+                break
+        self.default = self.leader = _compile(problem, default, target, self.operands)
+        self.best: Settings | None = None
+        self.seen = {(default.backend, default.plan)}
+        self.rejected: list[str] = []
+
+    def consider(self, settings: Settings) -> bool:
+        """Returns whether these settings take the lead."""
+        try:
+            candidate = choice.planned(self.problem, self.target, settings, "")
+        except ValueError:
+            return False
+        if (candidate.backend, candidate.plan) in self.seen:
+            return False
+        self.seen.add((candidate.backend, candidate.plan))
+        try:
+            run = _compile(self.problem, candidate, self.target, self.operands)
+            fault = None if _agree(run(), self.want) else "gave a wrong result"
+        except Exception as error:  # Compilers raise all kinds.
+            fault = f"failed with {type(error).__name__}: {error}"
+        if fault:
+            self.rejected.append(
+                f"{self.problem.graph.name}{list(self.problem.shape)} on {self.target.device}"
+                f" {fault}. To reproduce: pr.tune(fn, *args, candidates=[{dict(settings)}])"
+            )
+            warnings.warn(f"pallas_reduce: {self.rejected[-1]}", RuntimeWarning, stacklevel=2)
+            return False
+        leads = speedup(run, self.leader, _SCREENING_ROUNDS) > 1
+        if leads:
+            self.best, self.leader = settings, run
+        return leads
+
+    def climb(self, starts: Sequence[Settings], *, varies: bool) -> Iterator[None]:
+        """Yields after each candidate."""
+        queue = [*starts, *(s for start in starts if varies for s in variations(start))]
+        while queue:
+            tried = len(self.seen)
+            if self.consider(settings := queue.pop(0)) and varies:
+                queue[len(starts) : len(starts)] = variations(settings)
+            if len(self.seen) > tried:
+                yield
+
+
+def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
+    if not isinstance(budget, int | float) or not budget > 0:
+        raise ValueError(f"tune: budget must be a positive number of seconds, but is {budget!r}.")
+    for settings in candidates or ():
+        try:
+            tables.check_settings(settings, choice.OPTIONS)
+        except ValueError as error:
+            raise ValueError(f"tune: among the candidates, {error}.") from None
+
+
+def tune(
+    fn: Callable[..., Any],
+    *args: Any,
+    budget: float = 60.0,
+    path: str | os.PathLike[str] | None = None,
+    candidates: Sequence[Mapping[str, Any]] | None = None,
+    progress: bool = True,
+) -> list[Tuned]:
+    """Times the valid plans of every call in `fn(*args)` on this device, and saves the winners.
+
+    Only the arguments' shapes matter: each call runs on random data of its own. Pass a gradient to
+    tune backward calls too. A candidate is checked against XLA before it is timed, and replaces
+    the default only if it wins by more than the noise. JAX's caches are cleared afterwards.
+
+    Returns one record per distinct call, with the fields `name`, `plan` (None if the default
+    stays), `speedup` and `rejected`.
+
+    Args:
+      budget: the seconds after which no new candidate starts, shared among the calls.
+      path: the file to add to. The default is `PALLAS_REDUCE_TUNING`, or else one in the user's
+        cache folder. Other processes find any other file through that variable.
+      candidates: plans to try in place of the search, as they stand in the file.
+      progress: whether to show a progress bar.
+
+    >>> pr.tune(lambda x: x + 1, jnp.ones(3), progress=False)
+    []
+    """
+    from tqdm import tqdm
+
+    _check(budget, candidates)
+    destination = (
+        tables.default_path() if path is None else pathlib.Path(path).expanduser().absolute()
+    )
+    calls = {}
+    for problem, requested, target in explain.calls_in(fn, args, None):
+        default = choice.choose(problem, requested, target, tuned=False)
+        names = choice.OPTIONS if requested == "auto" else [requested]
+        backends = [name for name in names if not choice.objection(name, problem, target)]
+        if problem.size and set(backends) != {"xla"} and not choice.is_matrix_product(problem):
+            calls[tables.key_of(problem.collapsed(), target.device)] = (
+                problem,
+                target,
+                default,
+                backends,
+            )
+
+    results, start = list[Tuned](), time.monotonic()
+    bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(total=budget, disable=not progress or not calls, bar_format=bar_format) as bar:
+        for key, (problem, target, default, backends) in calls.items():
+            bar.set_description_str(f"tuning {problem.graph.name}")
+            now = time.monotonic()
+            deadline = now + (start + budget - now) / (len(calls) - len(results))
+            search = _Search(problem, target, default)
+            starts = [{"backend": name} for name in sorted(backends, key=default.backend.__ne__)]
+            given = [s for s in candidates or () if s["backend"] in backends]
+            for _ in search.climb(
+                starts if candidates is None else given, varies=candidates is None
+            ):
+                bar.update(min(time.monotonic() - start, budget) - bar.n)
+                if time.monotonic() > deadline:
+                    break
+            # Measured afresh, as the leader of many trials is partly the luckiest.
+            gain = speedup(search.leader, search.default, _DECIDING_ROUNDS) if search.best else 1.0
+            plan = search.best if gain > 1 else None
+            is_stale = candidates is None and tables.look_up(key, choice.OPTIONS) is not None
+            if plan or is_stale:
+                settings = plan or {"backend": default.backend}
+                tables.save(destination, key, problem.graph.name, settings, choice.OPTIONS)
+            tried, rejected = len(search.seen), tuple(search.rejected)
+            results.append(Tuned(problem.graph.name, problem.shape, plan, gain, tried, rejected))
+        bar.update(budget - bar.n)
+    if results:
+        jax.clear_caches()
+    return results
