@@ -69,7 +69,7 @@ class FuseTest(parameterized.TestCase):
         scalars = X.sum(-1) * X[:, 0], X.argmin(-1), (X > 1).any(-1)
         assert_close(got, {"row": X * W + X[:, :1] * 2 + table, "scalars": scalars})
 
-    @parameterized.parameters(BACKENDS)
+    @parameterized.parameters([*BACKENDS, "triton"])
     def test_integer_arithmetic(self, backend):
         def fn(a, b):
             narrow = a.astype("int8") * b.astype("int8")
@@ -89,7 +89,7 @@ class FuseTest(parameterized.TestCase):
         with on(backend):
             assert_same_bits(pr.fuse(fn)(a, b), jax.vmap(fn)(a, b))
 
-    @parameterized.parameters(BACKENDS)
+    @parameterized.parameters([*BACKENDS, "triton"])
     def test_explicit_rounding_inside_is_kept(self, backend):
         x = X * np.float32([[1], [1e-6], [1e5]])
         with on(backend), np.errstate(over="ignore"):

@@ -132,6 +132,12 @@ class TuneTest(WithAFile):
         with mock.patch.object(tuning, "_seconds", seconds):
             self.assertEqual(tuning.speedup(max, min, 25) > 1, wins)
 
+    def test_a_short_second_search_keeps_the_winner(self):
+        with self.every_challenger_wins():
+            pr.tune(pr.softmax, X, candidates=[NARROW], progress=False)
+            (again,) = pr.tune(pr.softmax, X, budget=0.001, progress=False)
+        self.assertEqual(again.plan, NARROW)
+
     def test_bad_arguments(self):
         with self.assertRaisesRegex(ValueError, "tune: budget"):
             pr.tune(pr.softmax, X, budget=0)

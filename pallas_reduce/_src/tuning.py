@@ -58,7 +58,7 @@ def _operands(problem: Problem, *, signed: bool) -> list[Array]:
 def _compile(
     problem: Problem, chosen: Choice, target: Target, operands: Sequence[Array]
 ) -> Runnable:
-    with compat.unchecked_types():
+    with compat.unchecked_types(), compat.without_triton_notice():
         run = jax.jit(functools.partial(choice.execute, problem, chosen, target))
         return functools.partial(run.lower(operands).compile(), operands)
 
@@ -158,6 +158,19 @@ class _Search:
             if len(self.seen) > tried:
                 yield
 
+    def decide(self) -> Tuned:
+        """Measures the leader afresh, as the best of many trials is partly the luckiest."""
+        gain = speedup(self.leader, self.default, _DECIDING_ROUNDS) if self.best else 1.0
+        plan, name = self.best if gain > 1 else None, self.problem.graph.name
+        return Tuned(name, self.problem.shape, plan, gain, len(self.seen), tuple(self.rejected))
+
+
+def _starts(key: tables.Key, default: Choice, backends: Sequence[str]) -> list[Settings]:
+    """An earlier winner comes first, so that a short budget cannot drop it untried."""
+    earlier = tables.look_up(key, choice.OPTIONS)
+    defaults = [{"backend": name} for name in sorted(backends, key=default.backend.__ne__)]
+    return [earlier.settings, *defaults] if earlier else [*defaults]
+
 
 def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
     if not isinstance(budget, int | float) or not budget > 0:
@@ -223,23 +236,20 @@ def tune(
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(calls) - len(results))
             search = _Search(problem, target, default)
-            starts = [{"backend": name} for name in sorted(backends, key=default.backend.__ne__)]
-            given = [s for s in candidates or () if s["backend"] in backends]
+            starts = _starts(key, default, backends) if candidates is None else candidates
             for _ in search.climb(
-                starts if candidates is None else given, varies=candidates is None
+                [s for s in starts if s["backend"] in backends], varies=candidates is None
             ):
                 bar.update(min(time.monotonic() - start, budget) - bar.n)
                 if time.monotonic() > deadline:
                     break
-            # Measured afresh, as the leader of many trials is partly the luckiest.
-            gain = speedup(search.leader, search.default, _DECIDING_ROUNDS) if search.best else 1.0
-            plan = search.best if gain > 1 else None
-            is_stale = candidates is None and tables.look_up(key, choice.OPTIONS) is not None
-            if plan or is_stale:
-                settings = plan or {"backend": default.backend}
-                tables.save(destination, key, problem.graph.name, settings, choice.OPTIONS)
-            tried, rejected = len(search.seen), tuple(search.rejected)
-            results.append(Tuned(problem.graph.name, problem.shape, plan, gain, tried, rejected))
+            result = search.decide()
+            earlier = tables.look_up(key, choice.OPTIONS)
+            has_lost = earlier and candidates is None and earlier.settings["backend"] in backends
+            if result.plan or has_lost:
+                settings = result.plan or {"backend": default.backend}
+                tables.save(destination, key, result.name, settings, choice.OPTIONS)
+            results.append(result)
         bar.update(budget - bar.n)
     if results:
         jax.clear_caches()

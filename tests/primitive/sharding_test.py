@@ -82,6 +82,16 @@ class ShardingTest(parameterized.TestCase):
             )
         self.assertEqual((kernels, collectives), (4, {"all-reduce": 1}))
 
+    @parameterized.parameters(True, False)
+    def test_the_xla_back_end_keeps_rows_where_they_are(self, is_manual):
+        mesh, specs = mesh_of(AxisType.Explicit), (P("d"), P())
+        fn = jax.shard_map(norm, mesh=mesh, in_specs=specs, out_specs=P("d")) if is_manual else norm
+        with pr.use_backend("xla"):
+            counts = self.run_sharded(
+                train(fn), (G, X, SCALE), (P("d"), *specs), mesh, "cpu", train(norm)
+            )
+        self.assertEqual(counts, (0, {"all-reduce": 1}))
+
     @parameterized.parameters([AxisType.Auto], [(AxisType.Explicit, AxisType.Auto)])
     def test_auto_axes_take_xla_with_no_gather(self, kind):
         mesh, spec = mesh_of(kind, shape=(4, 2), names=("d", "e")), P(("d", "e"))

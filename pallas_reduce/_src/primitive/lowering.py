@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -45,7 +46,8 @@ def target_on(platform: str, mesh: Any) -> Target:
         return Target(platform, gpu.name, gpu)
     if platform == "cpu":
         return Target(platform, hardware.processor())
-    return Target(platform, compat.mesh_device_kind(mesh) or compat.default_device().device_kind)
+    here = compat.default_device().device_kind if compat.default_platform() == platform else None
+    return Target(platform, compat.mesh_device_kind(mesh) or here or platform)
 
 
 def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
@@ -84,5 +86,5 @@ def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
             return (auto.partition if auto.applies(call) else partition)(call, run, *arrays)
 
     rule = mlir.lower_fun(traced, multiple_results=True)
-    with compat.without_triton_notice():
+    with compat.without_triton_notice() if platform != "cpu" else contextlib.nullcontext():
         return rule(compat.without_varying_axes(ctx), *operands)
