@@ -1,5 +1,6 @@
 """JAX's settings for every test. They are fixed before it starts a device."""
 
+import gc
 import os
 
 import pytest
@@ -11,6 +12,9 @@ os.environ.pop("PALLAS_REDUCE_BACKEND", None)
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Tracing and lowering take most of the time, and these two make them quicker.
+jax.config.update("jax_traceback_in_locations_limit", 1)
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

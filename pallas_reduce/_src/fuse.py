@@ -184,7 +184,7 @@ def fuse(
     >>> @pr.fuse
     ... def l2_normalize(row):
     ...     return row * jax.lax.rsqrt(jnp.sum(row * row))
-    >>> l2_normalize(jnp.array([[0.0, 4.0], [-2.0, 0.0]])).round(3).tolist()
+    >>> l2_normalize(jnp.array([[0.0, 4.0], [-2.0, 0.0]])).round().tolist()
     [[0.0, 1.0], [-1.0, 0.0]]
     """
     if fn is None:

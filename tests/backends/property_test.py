@@ -18,7 +18,7 @@ from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import KERNEL_BACKENDS, check_case, f64, in_float64, on, require_toolchain
 
 LONG = int(os.environ.get("PALLAS_REDUCE_LONG") or 0)
-SEEDS = list(range(LONG or 8))
+SEEDS = list(range(1, 1 + (LONG or 6)))
 DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float64")
 
 

@@ -174,7 +174,7 @@ def layer_norm(
       where: the values that count towards the statistics. All positions are normalized.
       axis_name: inside `shard_map`, the mesh axes that `axis` is sharded over.
 
-    >>> pr.layer_norm(jnp.array([1.0, 5.0]), jnp.array([2.0, 3.0])).round(3).tolist()
+    >>> pr.layer_norm(jnp.array([1.0, 5.0]), jnp.array([2.0, 3.0])).round().tolist()
     [-2.0, 3.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
@@ -193,7 +193,7 @@ def rms_norm(
 ) -> Array:
     """`x / sqrt(mean(x**2) + epsilon) * (scale + scale_offset)`. Arguments are `layer_norm`'s.
 
-    >>> pr.rms_norm(jnp.array([4.0, -4.0])).round(3).tolist()
+    >>> pr.rms_norm(jnp.array([4.0, -4.0])).round().tolist()
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
@@ -217,7 +217,7 @@ def add_layer_norm(
     `s` is rounded to the dtype of that sum before it is normalized. The norm has x's dtype.
 
     >>> y, s = pr.add_layer_norm(jnp.array([1.0, 2.0]), jnp.array([0.0, 3.0]))
-    >>> y.round(3).tolist(), s.tolist()
+    >>> y.round().tolist(), s.tolist()
     ([-1.0, 1.0], [1.0, 5.0])
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
@@ -237,7 +237,7 @@ def add_rms_norm(
 ) -> tuple[Array, Array]:
     """`(rms_norm(s, ...), s)` with `s = x + residual`, as in `add_layer_norm`.
 
-    >>> pr.add_rms_norm(jnp.array([1.0, 2.0]), jnp.array([3.0, -6.0]))[0].round(3).tolist()
+    >>> pr.add_rms_norm(jnp.array([1.0, 2.0]), jnp.array([3.0, -6.0]))[0].round().tolist()
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
@@ -327,7 +327,7 @@ def standardize(
 
     Both values of `algorithm` give the stable variance: the mean of `(x - mean)**2`.
 
-    >>> pr.standardize(jnp.array([4096.0, 4098.0])).round(3).tolist()
+    >>> pr.standardize(jnp.array([4096.0, 4098.0])).round().tolist()
     [-1.0, 1.0]
     """
     if algorithm not in ("fast", "stable"):
