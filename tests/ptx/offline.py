@@ -177,6 +177,8 @@ def triton_launch(fn, *args, gpu="h100"):
             text for p in pathlib.Path(folder).glob("*.ptx") if ".entry" in (text := p.read_text())
         )
         (thunks,) = (p.read_text() for p in pathlib.Path(folder).glob("*thunk_sequence.txt"))
-    patterns = r"blocks: \{(\d+), 1, 1", r"threads/block: \{(\d+)", r"shmem_bytes=(\d+)"
+    # The wording changed in jax 0.12.
+    labels = "blocks|grid", "threads/block|threads", "shmem_bytes|shared_memory"
+    patterns = [rf"\b(?:{label})[:=] ?[\[{{]?(\d+)" for label in labels]
     blocks, threads, shared = (int(re.search(pattern, thunks)[1]) for pattern in patterns)
     return Launch(ptx, blocks, threads, shared_bytes=shared, allows_echoes=True)
