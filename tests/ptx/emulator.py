@@ -294,12 +294,14 @@ class _Batch:
 
     def redux(self, instruction):
         (t,) = instruction.expect("sync", *_ATOMICS)
-        if instruction.args[2] != "-1" or "f" in t:
-            raise Unsupported(f"reduction over part of a warp: {instruction.text}")
+        if "f" in t:
+            raise Unsupported(f"floating-point reduction: {instruction.text}")
         self._whole_warps()
-        lanes = self.get(instruction.args[1], t).reshape(-1, WARP)
-        totals = _ATOMICS[instruction.modifiers[1]].reduce(lanes, 1, dtype=lanes.dtype)
-        self.put(instruction.args[0], np.repeat(totals, WARP), t)
+        (target, value, members), op = instruction.args, instruction.modifiers[1]
+        own, counts = self.get(value, t), self.get(members, "u32")[:, None] >> np.arange(WARP) & 1
+        lanes = np.repeat(own.reshape(-1, WARP), WARP, 0)
+        terms = np.where(counts, lanes, own[:, None] * (op != "add"))
+        self.put(target, _ATOMICS[op].reduce(terms, 1, dtype=own.dtype), t)
 
     def bar(self, instruction):
         instruction.expect("sync", "warp")
