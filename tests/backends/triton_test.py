@@ -25,6 +25,7 @@ class TritonTest(parameterized.TestCase):
         ("row", Case("layer_norm", (1100, 100), "bfloat16", masked=True)),
         ("row", Case("add_rms_norm", (3, 4099), "float16")),
         ("row", Case("layer_norm", (3, 9, 4, 6), "float64", (1, 3))),
+        ("row", Case("add_layer_norm", (3, 512), "float16")),
         ("stream", Case("softmax", (2, 20_001), "bfloat16")),
         ("stream", Case("std", (2, 17_000))),
         ("split", Case("layer_norm", (2, 140_001))),

@@ -55,7 +55,7 @@ def _float(op, instruction, t):
         "max": _extreme(np.fmax, False, "NaN" in modifiers),
         "min": _extreme(np.fmin, True, "NaN" in modifiers),
     }  # fmt: skip
-    if op not in formulas or t.endswith("x2"):
+    if op not in formulas:
         raise Unsupported(f"unknown instruction: {instruction.text}")
     needs_more = t == "f64" and (op == "fma" or {"rz", "rm", "rp"} & set(modifiers))
     formula, wide = formulas[op], np.longdouble if needs_more else np.float64
@@ -65,6 +65,16 @@ def _float(op, instruction, t):
         return _round(formula(*(flush(x).astype(wide) for x in args)), t, modifiers)
 
     return compute, [t] * (len(instruction.args) - 1), t
+
+
+def _float_pairs(op, instruction, t):
+    """Two 16-bit values in each word."""
+    compute, types, half = _float(op, instruction, t.removesuffix("x2"))
+
+    def both(*words):
+        return compute(*(np.ascontiguousarray(w).view(TYPES[half]) for w in words)).view("u4")
+
+    return both, [t] * len(types), t
 
 
 def _high_product(a, b):
@@ -198,7 +208,7 @@ def decode(instruction):
         raw = f"b{8 * TYPES[t].itemsize}"
         return (lambda a, b, c: np.where(c, a, b)), [raw, raw, "pred"], raw
     if _is_float(t):
-        return _float(op, instruction, t)
+        return (_float_pairs if t.endswith("x2") else _float)(op, instruction, t)
     if op in ("mul", "mad"):
         return _multiply(instruction, t)
     instruction.expect()

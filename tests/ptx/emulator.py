@@ -20,6 +20,7 @@ from tests.ptx.parser import TYPES, Unsupported, names, parse
 # Address bits: of one global buffer, and of one block's shared memory. Block 0 means "this one".
 _BUFFER, _BLOCK = 40, 24
 _BATCH_THREADS = 8192
+_WARP_WIDE = ("bar", "barrier", "elect", "ldmatrix", "redux", "shfl", "stmatrix")
 _SPACES = ("global", "shared", "shared::cta", "shared::cluster")
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 _ATOMICS |= {"and": np.bitwise_and, "or": np.bitwise_or}
@@ -60,7 +61,7 @@ class _Batch:
         self.launch, self.module, self.buffers = launch, launch.module, buffers
         self.counts, self.decoded = counts, decoded
         self.size = len(blocks) * launch.threads
-        self.everyone = np.arange(self.size)
+        self.everyone, self.stalled = np.arange(self.size), np.zeros(self.size, bool)
         self.block, tid = np.divmod(self.everyone, launch.threads)
         self.clocks = Clocks(self.size // WARP, launch.cluster * launch.threads // WARP)
         self.shared = Shared(
@@ -353,7 +354,14 @@ class _Batch:
         code, members = self.module.code, np.flatnonzero(group)
         warps = distinct(members // WARP)
         while True:
-            instruction, at = code[at], at + 1
+            instruction = code[at]
+            if instruction.op in _WARP_WIDE and len(members) < warps * WARP:
+                # The other lanes may be in a branch that the compiler placed further down.
+                pc[group] = at
+                here = np.flatnonzero(pc == at)
+                self.stalled[here] = len(here) < WARP * distinct(here // WARP)
+                return
+            at += 1
             self.on, self.threads = group, members
             if instruction.guard:
                 self.on = group & self.get(instruction.guard, "pred")
@@ -379,9 +387,12 @@ class _Batch:
         stops = {*self.module.labels.values(), end}
         while (pc < end).any():
             self.barriers.wake()
-            ready = ~self.barriers.blocked & (pc < end)
+            ready = ~self.barriers.blocked & ~self.stalled & (pc < end)
             if not ready.any():
-                raise Fault("deadlock")
+                cause = ": part of a warp waits for lanes that never come" * bool(
+                    self.stalled.any()
+                )
+                raise Fault(f"deadlock{cause}")
             at = pc[ready].min()
             self._run_straight(pc, at, ready & (pc == at), stops)
         self.barriers.wake()

@@ -82,6 +82,12 @@ FAULTS = {
         "setp.lt.u32 %p2, %r1, 5; @%p2 shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;",
         "@%p1 shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;",
     ),
+    "lanes that leave before a shuffle": (
+        "part of a warp",
+        "setp.lt.u32 %p2, %r1, 5; @%p2 ret; shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;",
+        """setp.lt.u32 %p2, %r1, 5; @%p2 bra AWAY; BACK: shfl.sync.bfly.b32 %r5, %r4, 1, 31, -1;
+        bra END; AWAY: bra BACK; END: """,
+    ),
     "unfinished copy": (
         "asynchronous copy",
         COPY + "cp.async.wait_group 1;" + OWN,
