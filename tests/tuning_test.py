@@ -158,7 +158,7 @@ class CandidateTest(parameterized.TestCase):
         [
             dict(backend="mosaic", case=Case("layer_norm", (5, 2048), "bfloat16")),
             dict(backend="triton", case=Case("softmax", (9, 200))),
-            dict(backend="llvm", case=Case("softmax", (300, 1001), "bfloat16")),
+            dict(backend="llvm", case=Case("softmax", (2, 1001), "bfloat16")),
             *(
                 dict(backend=backend, case=case)
                 for backend in ("mosaic", "triton", "llvm") * bool(LONG)
@@ -173,7 +173,9 @@ class CandidateTest(parameterized.TestCase):
     )
     def test_every_candidate_is_right(self, backend, case):
         is_cpu = backend == "llvm"
-        if not is_cpu:
+        if is_cpu:  # Chunk sizes differ only on a large array.
+            case = dataclasses.replace(case, shape=(200 * case.shape[0], *case.shape[1:]))
+        else:
             require_toolchain(backend)
         for problem, _, target in explain.calls_in(
             case.compute, case.arguments, None if is_cpu else "h100"
