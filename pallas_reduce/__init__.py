@@ -1,6 +1,6 @@
 """Fused reductions for JAX: each byte crosses memory once, forward and backward."""
 
-from pallas_reduce._src.config import use_backend
+from pallas_reduce._src.config import register_kernels, use_backend
 from pallas_reduce._src.explain import explain
 from pallas_reduce._src.fuse import fuse
 from pallas_reduce._src.ops.gemv import gemv
@@ -18,7 +18,7 @@ from pallas_reduce._src.ops.norms import (
 from pallas_reduce._src.ops.reducers import all, any, argmax, argmin, max, min, prod, sum
 from pallas_reduce._src.ops.softmax import log_softmax, logsumexp, softmax
 from pallas_reduce._src.ops.statistics import mean, std, var
-from pallas_reduce._src.tuning import tune
+from pallas_reduce._src.tuning.search import tune
 
 __version__ = "0.1.0"
 
@@ -43,6 +43,7 @@ __all__ = [
     "mean_normalize",
     "min",
     "prod",
+    "register_kernels",
     "rms_norm",
     "softmax",
     "standardize",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import math
+import os
 import platform
 import sys
 from collections.abc import Iterable, Sequence
@@ -19,6 +21,9 @@ from pallas_reduce._src.plan import tables
 __all__: list[str] = []
 _USUAL_OPS = ["softmax", "layer_norm", "rms_norm", "cross_entropy"]
 _FLOATS = ["float16", "bfloat16", "float32", "float64"]
+# The least that tuning holds for each value: operands, results, a reference and its bounds.
+_BYTES_PER_VALUE = 16
+_MOST_AXES = 32
 
 
 def _check(cases: Iterable[Case]) -> int:
@@ -44,7 +49,31 @@ def _check(cases: Iterable[Case]) -> int:
     return 0 if all(verdicts) else 1
 
 
+def _memory_bytes() -> int:
+    """What the default device has in all."""
+    reported = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    if reported or not hasattr(os, "sysconf"):
+        return reported or sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _check_shape(shape: tuple[int, ...], args: argparse.Namespace) -> None:
+    name = "x".join(map(str, shape))
+    if not -len(shape) <= args.axis < len(shape):
+        raise ValueError(f"--axis {args.axis} is out of bounds for the shape {name}")
+    if "gemv" in args.ops and len(shape) != 2:
+        raise ValueError(f"gemv needs the shape of a matrix, such as 4096x1024, but got {name}")
+    most = _memory_bytes() // _BYTES_PER_VALUE
+    if math.prod(shape) > most:
+        raise ValueError(
+            f"the shape {name} is too large: this device has memory to tune {most:,} values."
+            " A plan holds for any number of rows, so give fewer."
+        )
+
+
 def _tune(args: argparse.Namespace) -> int:
+    for shape in args.shapes:
+        _check_shape(shape, args)
     cases = [
         Case(op, shape, dtype, (args.axis if op != "gemv" else -1,))
         for op in args.ops
@@ -71,7 +100,9 @@ def _tune(args: argparse.Namespace) -> int:
 
 def _shape(text: str) -> tuple[int, ...]:
     sizes = text.split("x")
-    if len(sizes) < 2 or not all(size.isdecimal() and int(size) for size in sizes):
+    if not 2 <= len(sizes) <= _MOST_AXES or not all(
+        size.isdecimal() and int(size) for size in sizes
+    ):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x1024")
     return tuple(map(int, sizes))
 
@@ -90,12 +121,10 @@ def _main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.command == "check":
         return _check(standard_cases())
-    if not all(-len(shape) <= args.axis < len(shape) for shape in args.shapes):
-        parser.error(f"--axis {args.axis} is out of bounds for one of the shapes")
     try:
         return _tune(args)
-    except ValueError as error:
-        parser.error(str(error))
+    except (ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        parser.error(str(error) or "the shapes do not fit in memory")
 
 
 if __name__ == "__main__":

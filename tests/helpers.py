@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_reduce as pr
-from pallas_reduce._src.backends import mosaic
+from pallas_reduce._src.backends import mosaic, triton
 from tests.ptx import harness, offline
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -24,8 +24,8 @@ KERNEL_BACKENDS = BACKENDS[1:]
 
 def require_toolchain(backend="mosaic"):
     """Skips the test where nothing can be compiled for a GPU. CI must have the toolchain."""
-    if backend == "mosaic" and mosaic.unavailable():
-        raise unittest.SkipTest(mosaic.unavailable())
+    if lacking := {"mosaic": mosaic, "triton": triton}[backend].unavailable():
+        raise unittest.SkipTest(lacking)
     reason = offline.missing()
     if reason and os.environ.get("CI"):
         raise AssertionError(reason)

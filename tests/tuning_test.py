@@ -13,15 +13,17 @@ import warnings
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce import __main__ as command_line
-from pallas_reduce._src import explain, tuning
+from pallas_reduce._src import explain
 from pallas_reduce._src.backends import choice
-from pallas_reduce._src.check.cases import Case
+from pallas_reduce._src.check.cases import OPS, Case
 from pallas_reduce._src.plan import tables
+from pallas_reduce._src.tuning import bounds, search, timing
 from tests.backends.property_test import LONG
 from tests.helpers import ROOT, assert_close, assert_same_bits, normal, python, require_toolchain
 from tests.ptx import harness
@@ -45,7 +47,7 @@ for length in range(60):
 def candidates_of(problem, target, backend):
     """The distinct valid plans one setting away from a back end's default."""
     found = {}
-    for settings in tuning.variations({"backend": backend}):
+    for settings in search.variations({"backend": backend}):
         with contextlib.suppress(ValueError):
             found.setdefault(choice.planned(problem, target, settings, ""), settings)
     return found
@@ -60,7 +62,7 @@ class WithAFile(parameterized.TestCase):
         self.cleared = self.enter_context(mock.patch.object(jax, "clear_caches"))
 
     def every_challenger_wins(self):
-        return mock.patch.object(tuning, "speedup", return_value=2.0)
+        return mock.patch.object(timing, "speedup", return_value=2.0)
 
     def sample_plan(self):
         return pr.explain(pr.softmax, LARGE, target="h100")[0]
@@ -129,8 +131,8 @@ class TuneTest(WithAFile):
         def seconds(run, _):
             return 1.0 if run is min else next(jitter) / gain
 
-        with mock.patch.object(tuning, "_seconds", seconds):
-            self.assertEqual(tuning.speedup(max, min, 25) > 1, wins)
+        with mock.patch.object(timing, "_seconds", seconds):
+            self.assertEqual(timing.speedup(max, min, 25) > 1, wins)
 
     def test_a_short_second_search_keeps_the_winner(self):
         with self.every_challenger_wins():
@@ -151,6 +153,43 @@ class TuneTest(WithAFile):
         self.assertRegex(output.getvalue(), r"(?s)rms_norm_bwd\[8, 64\]: 2.00x.*tuning.json")
         x = X[:, :64].astype("bfloat16")
         self.assertIn("tuned", pr.explain(pr.rms_norm, x, x[0])[0].reason)
+
+    @parameterized.parameters(
+        ("9999999x9999999", "9999999x9999999 is too large"),
+        (f"{10**30}x2", "too large"),
+        ("2x3x8 --ops gemv", "matrix.*2x3x8"),
+        ("8x0", "not a shape"),
+        ("x".join("1" * 70), "not a shape"),
+        ("8x8 --axis 2", "--axis 2 .* 8x8"),
+        ("8x8 --budget inf", "budget"),
+        ("8x8 --path ~nobody_here/x", "path '~nobody_here/x'"),
+        ("8x8 --path FOLDER", "must name a file"),
+        ("8x8 --path FOLDER/loop", "symbolic links"),
+        ("8x8 --path /dev/null/x", "Not a directory"),
+        (f"8x8 --path {'n' * 5000}", "too long"),
+    )
+    def test_a_bad_command_line_gets_a_message(self, arguments, message):
+        (self.path.parent / "loop").symlink_to("loop")
+        arguments = arguments.replace("FOLDER", str(self.path.parent)).split()
+        with (
+            contextlib.redirect_stderr(io.StringIO()) as output,
+            self.assertRaises(SystemExit) as end,
+        ):
+            command_line._main(["tune", *arguments])
+        self.assertEqual(end.exception.code, 2)
+        self.assertRegex(output.getvalue(), message)
+
+    def test_a_softcap_keeps_one_back_end_whatever_is_tuned(self):
+        gradient = jax.value_and_grad(
+            lambda x: pr.cross_entropy(x, jnp.arange(64), softcap=3).sum()
+        )
+        with self.every_challenger_wins():
+            results = pr.tune(gradient, X, candidates=[{"backend": "xla"}], progress=False)
+        self.assertEqual([result.plan for result in results], [None, None])
+        problem, _, target = explain.calls_in(gradient, [X], None)[1]
+        key = tables.key_of(problem.collapsed(), target.device)
+        tables.save(self.path, key, "by hand", {"backend": "xla"}, choice.OPTIONS)
+        self.assertEqual([record.backend for record in pr.explain(gradient, X)], ["llvm", "llvm"])
 
 
 class CandidateTest(parameterized.TestCase):
@@ -180,8 +219,9 @@ class CandidateTest(parameterized.TestCase):
         for problem, _, target in explain.calls_in(
             case.compute, case.arguments, None if is_cpu else "h100"
         ):
-            operands = tuning._operands(problem, signed=True)
-            want = tuning._compile(problem, choice.Choice("xla", ""), target, operands)()
+            operands = search._operands(problem, signed=True)
+            (plain,) = search._compile(problem, choice.Choice("xla", ""), target, [operands])()
+            keeps_bounds = bounds.judge_for(problem, operands, plain)
             candidates = candidates_of(problem, target, backend)
             self.assertGreater(len(candidates), 3)
             for candidate, settings in candidates.items():
@@ -189,15 +229,58 @@ class CandidateTest(parameterized.TestCase):
                     self.subTest(str(settings)),
                     contextlib.nullcontext([1]) if is_cpu else harness.emulated() as runs,
                 ):
-                    got = jax.device_get(tuning._compile(problem, candidate, target, operands)())
+                    (got,) = jax.device_get(
+                        search._compile(problem, candidate, target, [operands])()
+                    )
                     self.assertNotEmpty(runs)
-                    for a, b in zip(got, want, strict=True):
-                        assert_close(
-                            a,
-                            b,
-                            rtol=2**-7 if a.itemsize == 2 else 2e-5,
-                            atol=2e-5 * np.abs(np.float32(b)).max(),
-                        )
+                    self.assertTrue(keeps_bounds(got))
+                    for a, b in zip(got, plain, strict=True):
+                        rtol = 2**-7 if a.itemsize == 2 else 2e-5
+                        assert_close(a, b, rtol=rtol, atol=2e-5 * np.abs(np.float32(b)).max())
+
+
+def judged(fn, *args):
+    """For each call, the default plan's results and the tuner's judge of them."""
+    for problem, requested, target in explain.calls_in(fn, args, None):
+        operands = search._operands(problem, signed=True)
+        plans = choice.Choice("xla", ""), choice.choose(problem, requested, target)
+        plain, ours = (search._compile(problem, plan, target, [operands])()[0] for plan in plans)
+        yield jax.device_get(ours), bounds.judge_for(problem, operands, plain)
+
+
+class BoundsTest(parameterized.TestCase):
+    @parameterized.parameters(
+        Case(op, (64, 1000), ("float32", "bfloat16")[i % 2]) for i, op in enumerate(OPS)
+    )
+    def test_right_results_pass_and_a_small_error_does_not(self, case):
+        with pr.use_backend("llvm"):
+            calls = list(judged(case.compute, *case.arguments))
+        for results, keeps_bounds in calls:
+            self.assertTrue(keeps_bounds(results))
+            y = results[0]
+            if jnp.issubdtype(y.dtype, jnp.floating):
+                # A product's bound grows with the length of the row.
+                error = 2**-4 if y.itemsize == 2 or case.op == "prod" else 2e-4
+                wrong = np.where(abs(y) == abs(y).max(), y * (1 + error), y).astype(y.dtype)
+                self.assertEqual(keeps_bounds([wrong, *results[1:]]), not y.any())
+
+    @parameterized.parameters("bfloat16", "float16", "float32", "float64")
+    def test_small_probabilities_count_as_much_as_large_ones(self, dtype):
+        with jax.enable_x64(dtype == "float64"):
+            (((y,), keeps_bounds),) = judged(pr.softmax, jax.ShapeDtypeStruct((64, 4096), dtype))
+        unit = {"float32": 1e-5, "float64": 1e-13}.get(dtype, float(jnp.finfo(dtype).eps))
+        self.assertTrue(keeps_bounds([y]))
+        self.assertFalse(keeps_bounds([np.where(y < y.max() / 33, 0, y).astype(y.dtype)]))
+        smallest = y[y >= jnp.finfo(dtype).tiny].min()  # Subnormal numbers have fewer digits.
+        for factor in (1 + 4 * unit, 1 - 4 * unit, np.nan):
+            self.assertFalse(keeps_bounds([np.where(y == smallest, y * factor, y).astype(y.dtype)]))
+
+    def test_a_gpus_operands_are_rotated_inside_one_executable(self):
+        copies = timing.copies_of([jnp.asarray(X)], 5 * X.nbytes)
+        self.assertLen({x.unsafe_buffer_pointer() for (x,) in copies}, 5)
+        run = timing.compile_over(lambda xs: [pr.softmax(*xs)], copies)
+        self.assertEqual(run.func.as_text().count("pallas_reduce_kernel"), 5)
+        assert_same_bits(run(), [[pr.softmax(X)]] * 5)
 
 
 class FileTest(WithAFile):
@@ -224,7 +307,6 @@ class FileTest(WithAFile):
         ("no version", '"version": 1', '"version": "1"'),
         ("larger than 16 MB", "{", "PADDING{"),
         ("no int 'length'", '"length": 4096', '"length": null'),
-        ("unknown back end 'cuda'", '"mosaic"', '"cuda"'),
         ("invalid threads 300", '"threads": 256', '"threads": 300'),
         ("invalid colour", '"threads"', '"colour"'),
         ("softmax is invalid: the vector", '"threads": 256', '"vector": 32'),
@@ -238,6 +320,26 @@ class FileTest(WithAFile):
             with self.every_challenger_wins(), self.assertWarnsRegex(RuntimeWarning, "not saved"):
                 pr.tune(pr.center, X[:2], candidates=[NARROW], progress=False)
         self.assertEqual(self.path.read_text(), content)
+
+    def test_an_unknown_back_end_costs_only_its_own_entry(self):
+        content = json.loads(SAMPLE.read_text())
+        unknown = content["entries"][0] | {"length": 7, "plan": {"backend": "metal", "simd": 2}}
+        content["entries"].insert(0, unknown)
+        self.path.write_text(json.dumps(content))
+        with self.assertWarnsRegex(RuntimeWarning, "unknown back end 'metal'.*entry is skipped"):
+            self.assertEqual(self.sample_plan().reason, f"tuned, from {self.path}")
+        with self.every_challenger_wins():
+            pr.tune(pr.center, X[:2], candidates=[NARROW], progress=False)
+        *old, new = json.loads(self.path.read_text())["entries"]
+        self.assertEqual((old, new["plan"]), (content["entries"], NARROW))
+
+    def test_an_unknown_home_folder_only_warns(self):
+        os.environ[tables.VARIABLE] = "~nobody_here/tuning.json"
+        with self.assertWarnsRegex(RuntimeWarning, "~nobody_here.*not known"):
+            self.assertEqual(self.sample_plan().reason, "the default for h100")
+        with self.every_challenger_wins(), self.assertWarnsRegex(RuntimeWarning, "not saved"):
+            pr.tune(pr.center, X[:2], candidates=[NARROW], progress=False)
+        self.assertFalse(os.path.exists("~nobody_here"))
 
     def test_a_shipped_table_yields_to_the_users_file(self):
         with mock.patch.object(tables, "_SHIPPED", SAMPLE.parent):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import config, dtypes
+from pallas_reduce._src import compat, config, dtypes
 
 Axis = int | Sequence[int] | None
 AxisName = Any
@@ -20,6 +21,12 @@ T = TypeVar("T")
 
 _ARRAYS = (jax.Array, np.ndarray)
 _ARRAY_LIKE = (*_ARRAYS, np.generic, bool, int, float, complex)
+
+
+def unwrapped(x: Any) -> Any:
+    """The array in an object such as `nnx.Param`, which jax.numpy takes for one too."""
+    is_wrapper = hasattr(type(x), "__jax_array__") and not isinstance(x, jax.Array)
+    return jnp.asarray(x) if is_wrapper else x
 
 
 def as_array(name: str, argument: str, x: Any) -> Array:
@@ -101,7 +108,7 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
 
     Arrays may be None. An option is static unless it is an array; `axis` always is.
     """
-    parameters = fn.__code__.co_varnames[1 : fn.__code__.co_argcount]
+    parameters = list(inspect.signature(fn).parameters)[1:]
 
     @functools.lru_cache(maxsize=1024)
     def compiled(name: str, backend: str, *static: tuple[str, Any]) -> Callable[..., T]:
@@ -117,11 +124,12 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
             with config.use_backend(backend):
                 return fn(name, *given, **options, **traced)
 
-        run.__name__ = run.__qualname__ = name
-        return jax.jit(run)
+        return jax.jit(compat.as_one_operation(run, name))
 
     def dispatch(name: str, *arrays: Any, **options: Any) -> T:
         backend, traced = config.current_backend(), {}
+        arrays = tuple(map(unwrapped, arrays))
+        options = {key: unwrapped(value) for key, value in options.items()}
         try:
             call = compiled(name, backend, *options.items())
         except TypeError:  # An option is an array or a list, and has no hash.
@@ -129,6 +137,11 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
                 options["axis"] = static_axis(name, options["axis"])
             traced = {k: options.pop(k) for k in list(options) if isinstance(options[k], _ARRAYS)}
             call = compiled(name, backend, *options.items())
-        return call(*arrays, **traced)
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+            return call(*arrays, **traced)
+        # Step by step, `debug_nans` would stop at NaN and infinities that are only there as
+        # fillers.
+        with jax.disable_jit(False):
+            return call(*arrays, **traced)
 
     return dispatch

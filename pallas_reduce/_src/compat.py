@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import backend, core, source_info_util
-from jax.interpreters import mlir, partial_eval
+from jax.interpreters import partial_eval
 
 # `ClosedJaxpr` up to jax 0.10, `Jaxpr` since. Both have `.jaxpr` and `.consts`.
 Jaxpr = Any
 Equation = Any
 Aval = Any
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
 
@@ -113,21 +118,117 @@ def default_platform() -> str:
     return "cuda" if getattr(device, "compute_capability", "")[:1].isdigit() else "rocm"
 
 
-def is_like_donated(ctx: Any, aval: Aval) -> bool:
-    """Whether the module's entry point has a donated argument of this type.
+def platforms(ctx: Any) -> tuple[str, ...]:
+    return tuple(ctx.module_context.platforms)
 
-    A lowering rule cannot trace its operand back to that argument. If it is another array, XLA
-    still keeps the result right, with a copy where one is needed.
+
+def local_gpus(ctx: Any = None) -> list[Any]:
+    """This process's GPUs: those of the client that will compile, or else the default device's."""
+    default = default_device()
+    for client in (ctx and ctx.module_context.backend, default.client):
+        gpus = [device for device in client.devices() if device.platform == "gpu"] if client else []
+        if gpus:
+            return [device for device in gpus if device.process_index == default.process_index]
+    return []
+
+
+def once_per_module(ctx: Any, compute: Callable[[Any], T]) -> T:
+    """`compute(ctx)`, remembered for as long as the module is being lowered."""
+    cache = getattr(ctx.module_context, "cached_primitive_lowerings", {})
+    if compute not in cache:
+        cache[compute] = compute(ctx)
+    return cache[compute]
+
+
+def program_being_lowered() -> Any:
+    """The whole jaxpr that the running lowering rule is a part of, or None if it cannot be found.
+
+    JAX shows a rule nothing but its own equation, and later readers of an operand are not in the
+    module yet. So this reads a local variable of the function that called the rule.
     """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "lower_jaxpr_to_module":
+        frame = frame.f_back
+    found = frame.f_locals.get("jaxpr") if frame else None
+    found = getattr(found, "jaxpr", found)
+    return found if hasattr(found, "eqns") else None
+
+
+def donated_arguments(ctx: Any, jaxpr: Any) -> dict[int, int | None]:
+    """Maps the index of each donated argument to the result that JAX has paired it with, if any."""
     main = next(iter(ctx.module_context.module.body.operations), None)
     if main is None or "arg_attrs" not in main.attributes:
+        return {}
+    # Tokens and constants come before the jaxpr's own arguments and results.
+    hidden_arguments = len(main.type.inputs) - len(jaxpr.invars)
+    hidden_results = len(main.type.results) - len(jaxpr.outvars)
+    donated: dict[int, int | None] = {}
+    for i, marks in enumerate(main.arg_attrs, -hidden_arguments):
+        if i >= 0 and "tf.aliasing_output" in marks:
+            donated[i] = marks["tf.aliasing_output"].value - hidden_results
+        elif i >= 0 and "jax.buffer_donor" in marks:
+            donated[i] = None
+    return donated
+
+
+def scan_carry(eqn: Equation) -> tuple[int, int]:
+    """The index of a scan's first carried operand, and how many there are."""
+    if "ft_in" in eqn.params:
+        constants, carry, _ = eqn.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return eqn.params.get("num_consts", 0), eqn.params.get("num_carry", 0)
+
+
+def is_numeric_array(aval: Aval) -> bool:
+    """Not a token, a reference, a random key or the tangent of an integer."""
+    if not isinstance(aval, jax.core.ShapedArray):
         return False
-    shape = "".join(f"{size}x" for size in aval.shape)
-    wanted = f"tensor<{shape}{mlir.dtype_to_ir_type(aval.dtype)}>"
-    return any(
-        str(kind) == wanted and ("tf.aliasing_output" in marks or "jax.buffer_donor" in marks)
-        for kind, marks in zip(main.type.inputs, main.arg_attrs, strict=True)
-    )
+    return any(jax.numpy.issubdtype(aval.dtype, kind) for kind in (np.number, np.bool_))
+
+
+def mesh_axes_of(spec: Any) -> tuple[Any, ...]:
+    """A PartitionSpec's entries. Iterating over one that is `reduced` or `unreduced` raises."""
+    return tuple(getattr(spec, "partitions", None) or spec.update(reduced=set(), unreduced=set()))
+
+
+def as_one_operation(fn: Function, name: str) -> Function:
+    """Makes `debug_nans` blame a jitted `fn` by `name`, and not run it again step by step."""
+    fn.__name__ = fn.__qualname__ = name
+    fn._apply_primitive = True  # type: ignore[attr-defined]
+    return fn
+
+
+def register_nan_check(primitive: core.Primitive, name_of: Callable[[Any], str]) -> None:
+    """Lets checkify look for NaN in a primitive's results, and report `name_of(params)`."""
+    try:
+        from jax._src.checkify import error_checks, nan_error_check
+    except ImportError:
+        return
+
+    def check(*args: Any, **params: Any) -> Any:
+        named = types.SimpleNamespace(
+            name=name_of(params), bind=primitive.bind, multiple_results=True
+        )
+        return nan_error_check(named, *args, **params)
+
+    error_checks[primitive] = check
+
+
+class _ReportingList(list[Any]):
+    on_append: Callable[[], None]
+
+    def append(self, item: Any) -> None:
+        super().append(item)
+        self.on_append()
+
+
+def watch_equations(on_equation: Callable[[], None]) -> None:
+    """Has the jaxpr that is now being traced report each new equation, if JAX allows that."""
+    with core.take_current_trace() as trace:
+        frame: Any = getattr(trace, "frame", None)
+    if isinstance(getattr(frame, "tracing_eqns", None), list):
+        frame.tracing_eqns = _ReportingList(frame.tracing_eqns)
+        frame.tracing_eqns.on_append = on_equation
 
 
 def require_devices_to_lower(primitive: core.Primitive) -> None:

@@ -1,4 +1,4 @@
-"""The user's choice of back end."""
+"""The user's choice of back end, and making it ready."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from pallas_reduce._src.backends import llvm
 from pallas_reduce._src.backends.choice import BACKENDS
 
 _VARIABLE = "PALLAS_REDUCE_BACKEND"
@@ -34,6 +35,21 @@ def use_backend(name: str) -> AbstractContextManager[Any]:
     Array([0.5, 0.5], dtype=float32)
     """
     return _chosen(_checked(name, "use_backend"))
+
+
+def register_kernels() -> None:
+    """Lets this process load a serialized CPU executable that holds this library's kernels.
+
+    Call it before `jax.experimental.serialize_executable.deserialize_and_load`. Nothing else needs
+    it, and calling it again does no harm. It starts JAX's devices. Raises RuntimeError where the
+    `llvm` back end cannot run.
+
+    >>> pr.register_kernels()
+    """
+    try:
+        llvm.register()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(f"register_kernels: the CPU kernels cannot run here: {error}") from error
 
 
 def current_backend() -> str:

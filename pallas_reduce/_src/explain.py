@@ -68,7 +68,10 @@ def _target(name: str | None) -> Target:
     if name not in ("cpu", "cuda", "rocm", "tpu"):
         known = ", ".join(map(repr, [*GPUS, "cpu", "rocm", "tpu"]))
         raise ValueError(f"explain: unknown target {name!r}. Choose one of {known}, or None.")
-    return lowering.target_on(name, jax.sharding.get_abstract_mesh())
+    target = lowering.target_on(name, jax.sharding.get_abstract_mesh())
+    # A platform that is named here stands for a machine that has it.
+    is_here = name == compat.default_platform()
+    return target if is_here else dataclasses.replace(target, doubt=None, obstacle=None)
 
 
 def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Request]:
@@ -84,7 +87,7 @@ def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Request]
 
     avals = [compat.with_varying_axes(v.aval, frozenset()) for v in eqn.invars]
     manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_types():
+    with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_types(), call.program.precision():
         jax.make_jaxpr(functools.partial(lowering.partition, call, report), axis_env=manual)(*avals)
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -61,7 +62,8 @@ def _trace_row(
         trees.append(tree)
         return [jnp.asarray(y) for y in results]
 
-    closed = tracing.inline(tracing.trace(flat, seen), name, length, keep_rules=True)
+    nested = tracing.trace_within_limit(flat, seen, name)
+    closed = tracing.inline(nested, name, length, keep_rules=True)
     jaxpr = closed.jaxpr
     for v in jaxpr.constvars:
         if v.aval.shape not in ((), (1,), (length,)):
@@ -139,6 +141,22 @@ def _first_float_dtype(operands: Sequence[Array]) -> np.dtype | None:
     return next((x.dtype for x in floats), None)
 
 
+def _asks_for_a_wide_scalar(fn: Callable[..., Any], rows: Sequence[Array], results: Any) -> bool:
+    """Whether `fn` gives a float32 scalar even for 16-bit rows. A loss does; a sum does not."""
+
+    def is_wide_scalar(y: Any) -> bool:
+        is_wide = dtypes.is_float(y.dtype) and y.dtype.itemsize >= 4 and not y.weak_type
+        return is_wide and not is_row(y)
+
+    if not any(is_wide_scalar(jax.typeof(y)) for y in jax.tree.leaves(results)):
+        return False
+    try:
+        narrow = jax.eval_shape(lambda *xs: fn(*xs), *rows)
+    except Exception:  # It only has to work on widened rows, and this is only for a warning.
+        return False
+    return any(map(is_wide_scalar, jax.tree.leaves(narrow)))
+
+
 @overload
 def fuse(
     fn: Callable[..., Any],
@@ -178,7 +196,8 @@ def fuse(
       fn: maps rows and scalars to a row, a scalar, or any pytree of them.
       axis: the axes that make up a row, flattened in row-major order. None means all of them.
       keepdims: whether scalar results keep those axes, with size 1.
-      out_dtype: what float results are rounded to. The default is the first float operand's dtype.
+      out_dtype: what float results are rounded to. The default is the first float operand's dtype,
+        with one warning if that rounds a float32 scalar, such as a loss.
       axis_name: inside `shard_map`, the mesh axes over which the first of `axis` is sharded.
 
     >>> @pr.fuse
@@ -198,21 +217,30 @@ def fuse(
     row_fn, static_axis = fn, arguments.static_axis("fuse", axis)
     name = getattr(getattr(fn, "func", fn), "__name__", "fuse").replace("<lambda>", "fuse")
 
+    rounds_a_loss = has_warned = False
+
     def traced(backend: str, *args: Any, **kwargs: Any) -> Any:
         tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs))
         if not leaves:
             raise TypeError(f"{name}: a fused function needs at least one array operand.")
         operands = [jnp.asarray(x) for x in leaves]
-        dtype = _first_float_dtype(operands) if out_dtype is None else out_dtype
+        dtype = _first_float_dtype(operands) if out_dtype is None else jnp.dtype(out_dtype)
 
         def rounded(y: Any) -> Array:
             y = jnp.asarray(y)
             return y.astype(dtype) if dtype is not None and dtypes.is_float(y.dtype) else y
 
+        def apply(*rows: Array) -> Any:
+            row_args, row_kwargs = tree.unflatten(rows)
+            return row_fn(*row_args, **row_kwargs)
+
         def of_row(*rows: Array) -> Any:
-            row_args, row_kwargs = tree.unflatten([widen(row) for row in rows])
-            return jax.tree.map(rounded, row_fn(*row_args, **row_kwargs))
+            nonlocal rounds_a_loss
+            results = apply(*map(widen, rows))
+            if out_dtype is None and dtype is not None and dtype.itemsize < 4 and not rounds_a_loss:
+                rounds_a_loss = _asks_for_a_wide_scalar(apply, rows, results)
+            return jax.tree.map(rounded, results)
 
         axes = arguments.row_axes(name, static_axis, max(x.ndim for x in operands))
         with config.use_backend(backend):
@@ -220,13 +248,22 @@ def fuse(
                 name, of_row, operands, axes, axis_name=axis_name, drop_axes=not keepdims
             )
 
-    traced.__name__ = traced.__qualname__ = name
-    compiled = jax.jit(traced, static_argnums=0)
+    compiled = jax.jit(compat.as_one_operation(traced, name), static_argnums=0)
 
     @functools.wraps(fn)
     def fused(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_warned
         if any(isinstance(x, list) for x in (*args, *kwargs.values())):
             raise TypeError(f"{name}: an operand is a list. Convert it with jnp.asarray.")
-        return compiled(config.current_backend(), *args, **kwargs)
+        results = compiled(config.current_backend(), *args, **kwargs)
+        if rounds_a_loss and not has_warned:
+            has_warned = True
+            warnings.warn(
+                f"{name}: a float32 scalar, such as a loss, is rounded to the dtype of the first"
+                " float operand. Pass out_dtype=jnp.float32 to pr.fuse to keep it, or pass that"
+                " operand's dtype to round it without this warning.",
+                stacklevel=2,
+            )
+        return results
 
     return fused

@@ -21,7 +21,7 @@ from llvmlite import binding
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import llvm
-from pallas_reduce._src.backends.llvm import compiler, launch, layout
+from pallas_reduce._src.backends.llvm import compiler, launch, layout, registry
 from pallas_reduce._src.backends.llvm.kernel import Kernel
 from pallas_reduce._src.check.cases import Case
 from tests.backends.property_test import LONG, draw_case
@@ -44,9 +44,9 @@ for calls in (5000, 100_000):
 
 
 def kernels_of(fn, *args):
-    with mock.patch.object(compiler, "compiled", side_effect=compiler.compiled) as compiled:
+    with mock.patch.object(registry, "attributes_of", wraps=registry.attributes_of) as asked:
         jax.jit(fn).lower(*args)
-    return [call.args[0] for call in compiled.call_args_list]
+    return [call.args[0] for call in asked.call_args_list]
 
 
 def guarded(size, at_end):
@@ -77,7 +77,7 @@ def run_against_guard_pages(kernel: Kernel, at_end):
         args=layout.Args(args=pointers.ctypes.data),
         rets=layout.Rets(rets=pointers[count:].ctypes.data),
     )
-    handler = compiler.compiled(kernel)[1].get_function_address("handler")
+    handler = registry.address_of(int(registry.attributes_of(kernel)["key"]))
     assert (
         ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)(ctypes.addressof(frame)) is None
     )
@@ -144,7 +144,7 @@ class LlvmTest(parameterized.TestCase):
     def test_code_is_reused_across_row_counts(self):
         def names(rows):
             return {
-                compiler.compiled(k)[0]
+                registry.attributes_of(k)["key"]
                 for k in kernels_of(jax.grad(lambda x: pr.layer_norm(x)[0, 0]), normal(0, rows, 77))
             }
 
@@ -203,10 +203,15 @@ class LlvmTest(parameterized.TestCase):
             if "XLA_FFI_InvokeContext_Get" in header
             else {"XLA_FFI_InvokeContext_Get": "XLA_FFI_ExecutionContext_Get"}
         )
-        lines = [
-            '#include "xla/ffi/api/c_api.h"',
-            f"static_assert(XLA_FFI_Extension_Metadata == {layout.METADATA_EXTENSION});",
-        ]
+        constants = {
+            "Extension_Metadata": layout.METADATA_EXTENSION,
+            "ExecutionStage_INSTANTIATE": layout.INSTANTIATE_STAGE,
+            "AttrType_SCALAR": layout.SCALAR_ATTRIBUTE,
+            "AttrType_STRING": layout.STRING_ATTRIBUTE,
+            "Error_Code_INTERNAL": layout.INTERNAL_ERROR,
+        }
+        lines = ['#include "xla/ffi/api/c_api.h"']
+        lines += [f"static_assert(XLA_FFI_{name} == {n});" for name, n in constants.items()]
         lines.append(
             f"static_assert(XLA_FFI_API_MAJOR == {layout.VERSION[0]}"
             f" && XLA_FFI_API_MINOR >= {layout.VERSION[1]});"
@@ -245,10 +250,16 @@ class ChoiceTest(parameterized.TestCase):
     def test_auto_warns_once_and_uses_xla(self, refused):
         sabotage = {
             "llvmlite": [
-                mock.patch.dict(sys.modules, {compiler.__name__: None}),
+                mock.patch.dict(sys.modules, {registry.__name__: None}),
                 mock.patch.dict(vars(llvm)),
             ],
-            "handshake": [mock.patch.object(layout, "VERSION", (7, 0))],
+            "handshake": [
+                mock.patch.object(layout, "VERSION", (7, 0)),
+                mock.patch.object(registry, "TARGET", "pallas_reduce_from_the_future"),
+                mock.patch.object(
+                    registry, "_dispatcher_address", registry._dispatcher_address.__wrapped__
+                ),
+            ],
             "memory": [
                 mock.patch.object(binding, "check_jit_execution", side_effect=OSError("no"))
             ],
@@ -258,7 +269,7 @@ class ChoiceTest(parameterized.TestCase):
         for patch in sabotage:
             self.enter_context(patch)
         if refused == "llvmlite":
-            del llvm.compiler
+            del llvm.registry
         with warnings.catch_warnings(record=True, action="always") as caught:
             for length in (3, 5):
                 assert_close(

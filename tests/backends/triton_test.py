@@ -88,7 +88,7 @@ class TritonTest(parameterized.TestCase):
         triton.unavailable.cache_clear()
         gone = {f"{triton.__name__}.kernel": None}
         with mock.patch.dict(sys.modules, gone), mock.patch.dict(vars(triton)):
-            del triton.kernel
+            vars(triton).pop("kernel", None)
             (record,) = pr.explain(pr.softmax, X, target="rocm")
         self.assertEqual(record.backend, "xla")
         self.assertIn("no Pallas-Triton", record.reason)

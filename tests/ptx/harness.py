@@ -1,4 +1,8 @@
-"""Running whole JAX programs on the CPU, with each GPU kernel compiled and its PTX emulated."""
+"""Running whole JAX programs on the CPU, with each GPU kernel compiled and its PTX emulated.
+
+The back ends' own launch code runs. Only the Pallas call that it makes is replaced: that call is
+compiled for an H100 exactly as it was made, and its grid and its arguments go to the emulator.
+"""
 
 import concurrent.futures
 import contextlib
@@ -6,29 +10,33 @@ import dataclasses
 import functools
 import itertools
 import math
+import types
 from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends import choice, triton
 from pallas_reduce._src.backends.mosaic import launch as mosaic_launch
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
-from pallas_reduce._src.backends.triton import kernel as triton_kernel
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.schedules import Finish, Kernel
 from pallas_reduce._src.primitive import lowering
 from tests.ptx import emulator, offline
 from tests.ptx.memory import Buffer
 
+_WARPGROUP = 128
 # Keeps emulated executables apart from the others in jit's caches.
 _emulating = jax.make_user_context(default_value=None)
+# The plugin dumps a kernel only once, so each compilation takes a new name.
 _serial = itertools.count()
 _launches = {}
 _recorders = []
-_REAL_LAUNCH, _REAL_TRITON_LAUNCH = mosaic_launch.launch, triton_kernel.launch
+_REAL_LAUNCH = mosaic_launch.launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,34 +51,41 @@ class Run:
         return self.kernel.problem.graph.name
 
 
-def _compile(compiler, kernel, gpu):
-    """Under a new name, as the plugin dumps a kernel only once, and outside any trace."""
-    problem = kernel.problem
-    graph = dataclasses.replace(problem.graph, name=f"{problem.graph.name}_{next(_serial)}")
-    renamed = dataclasses.replace(kernel, problem=dataclasses.replace(problem, graph=graph))
-    operands = list(map(jax.ShapeDtypeStruct, problem.operands, (x.dtype for x in graph.inputs)))
-    totals = result_buffers(kernel) if kernel.finish is Finish.ATOMIC else []
+def _apart(work):
+    """In another thread, which is outside every trace. It keeps the 64-bit mode."""
+    is_wide = jax.config.jax_enable_x64
 
-    def work():
-        with jax.enable_x64(any(x.dtype.itemsize == 8 for x in operands + result_buffers(kernel))):
-            return compiler(functools.partial(_REAL_LAUNCH, renamed), operands, totals, gpu=gpu)
+    def in_mode():
+        with jax.enable_x64(is_wide), compat.without_triton_notice():
+            return work()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+        return pool.submit(in_mode).result()
 
 
-def compile_kernel(kernel, gpu="h100"):
-    if (kernel, gpu) not in _launches:
-        ptx, blocks = _compile(offline.ptx_of, kernel, gpu), kernel.grid * kernel.cluster
-        launch = emulator.Launch(
-            ptx, blocks, kernel.block_threads, kernel.cluster, kernel.shared_bytes
-        )
-        _launches[kernel, gpu] = launch
-    return _launches[kernel, gpu]
+def _structs(arrays):
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
-def report_kernel(kernel, gpu="h100"):
-    return _compile(offline.report_of, kernel, gpu)
+def _arguments_of(kernel):
+    problem = kernel.problem
+    operands = zip(problem.operands, problem.graph.inputs, strict=True)
+    totals = result_buffers(kernel) if kernel.finish is Finish.ATOMIC else []
+    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in operands], totals
+
+
+def compile_kernel(kernel):
+    """The launch that the emulator would run for a planned Mosaic kernel."""
+    jax.eval_shape(functools.partial(_emulated_mosaic_launch, kernel), *_arguments_of(kernel))
+    return _launches[kernel]
+
+
+def report_kernel(kernel):
+    """What the compiler itself says about the same kernel."""
+    graph = kernel.problem.graph
+    graph = dataclasses.replace(graph, name=f"{graph.name}_{next(_serial)}")
+    renamed = dataclasses.replace(kernel, problem=dataclasses.replace(kernel.problem, graph=graph))
+    return offline.report_of(functools.partial(_REAL_LAUNCH, renamed), *_arguments_of(kernel))
 
 
 def device_bytes(x):
@@ -83,52 +98,104 @@ def blank(shape, dtype, role):
     return Buffer(np.zeros(math.prod(shape) * dtypes.bits(dtype) // 8, "u1"), role)
 
 
-def _emulated_launch(kernel, operands, totals=()):
-    launch, types = compile_kernel(kernel), result_buffers(kernel)
-    return _emulate(kernel, launch, types, operands, totals, kernel.problem.in_place)
+def _emulate(kernel, launch, arguments, roles, out_types):
+    """Returns the arguments that were written to, and then the new results."""
+    written = [i for i, role in enumerate(roles) if role != "input"]
+    result_types = [*_structs(arguments[i] for i in written), *out_types]
 
-
-@functools.cache
-def compile_triton(kernel):
-    problem = kernel.problem
-    types = (x.dtype for x in problem.graph.inputs)
-    operands = list(map(jax.ShapeDtypeStruct, problem.operands, types))
-
-    def work():
-        with (
-            jax.enable_x64(any(x.dtype.itemsize == 8 for x in problem.graph.nodes + operands)),
-            compat.without_triton_notice(),
-        ):
-            return offline.triton_launch(functools.partial(_REAL_TRITON_LAUNCH, kernel), operands)
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
-
-
-def _emulated_triton_launch(kernel, operands):
-    return _emulate(kernel, compile_triton(kernel), kernel.results, operands, (), {})
-
-
-def _emulate(kernel, launch, types, operands, totals, in_place):
     def words(x):  # The callback's thread does not inherit 64-bit mode.
         return x.reshape(-1).view("uint32") if x.dtype.itemsize == 8 else x
 
     def callback(*arrays):
-        roles = ["both" if i in in_place else "input" for i in range(len(operands))]
-        given = zip(arrays, roles + ["total"] * len(totals), strict=True)
+        given = zip(arrays, roles, strict=True)
         buffers = [Buffer(device_bytes(np.array(x)), role) for x, role in given]
-        buffers += [] if totals else [blank(t.shape, t.dtype, "output") for t in types]
-        for i, j in in_place.items():
-            buffers[len(operands) + j] = buffers[i]
-        counts = emulator.run(launch, list(dict.fromkeys(buffers)))
+        fresh = [blank(t.shape, t.dtype, "output") for t in out_types]
+        counts = emulator.run(launch, buffers + fresh)
         for runs in _recorders:
-            runs.append(Run(kernel, launch, buffers, counts))
-        results = zip(buffers[len(operands) :], passed, strict=True)
+            runs.append(Run(kernel, launch, buffers + fresh, counts))
+        results = zip([buffers[i] for i in written] + fresh, passed, strict=True)
         return [buffer.data.view(t.dtype).reshape(t.shape) for buffer, t in results]
 
-    passed = [jax.eval_shape(words, t) for t in types]
-    results = jax.pure_callback(callback, passed, *map(words, [*operands, *totals]))
-    return [y.view(t.dtype).reshape(t.shape) for y, t in zip(results, types, strict=True)]
+    passed = [jax.eval_shape(words, t) for t in result_types]
+    results = jax.pure_callback(callback, passed, *map(words, arguments))
+    return [y.view(t.dtype).reshape(t.shape) for y, t in zip(results, result_types, strict=True)]
+
+
+def _compile_mosaic(body, options, arguments, is_ref):
+    def real(*arrays):
+        given = [jax.new_ref(x) if ref else x for x, ref in zip(arrays, is_ref, strict=True)]
+        name = f"{options['kernel_name']}_{next(_serial)}"
+        results = plgpu.kernel(body, **options | {"kernel_name": name})(*given)
+        return results, [jax.freeze(x) for x, ref in zip(given, is_ref, strict=True) if ref]
+
+    cluster = math.prod(options["cluster"])
+    return emulator.Launch(
+        _apart(lambda: offline.ptx_of(real, *_structs(arguments))),
+        blocks=math.prod(options["grid"]) * cluster,
+        threads=options["num_threads"] * _WARPGROUP,
+        cluster=cluster,
+        shared_bytes=sum(
+            math.prod(t.shape) * np.dtype(t.dtype).itemsize for t in options["scratch_types"]
+        ),
+    )
+
+
+def _mosaic_kernel(kernel, body, **options):
+    """Stands in for `plgpu.kernel`."""
+
+    def call(*arguments):
+        is_ref = [not compat.is_numeric_array(jax.typeof(x)) for x in arguments]
+        refs = [x for x, ref in zip(arguments, is_ref, strict=True) if ref]
+        arrays = [x[...] if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
+        if kernel not in _launches:
+            _launches[kernel] = _compile_mosaic(body, options, arrays, is_ref)
+        written = "total" if kernel.finish is Finish.ATOMIC else "both"
+        roles = [written if ref else "input" for ref in is_ref]
+        results = _emulate(kernel, _launches[kernel], arrays, roles, options["out_type"])
+        for ref, value in zip(refs, results, strict=False):
+            ref[...] = value
+        return results[len(refs) :]
+
+    return call
+
+
+def _triton_call(kernel, body, **options):
+    """Stands in for `pl.pallas_call`."""
+
+    def call(*arrays):
+        if kernel not in _launches:
+            real = pl.pallas_call(body, **options)
+            _launches[kernel] = _apart(lambda: offline.triton_launch(real, *_structs(arrays)))
+        roles = ["input"] * len(arrays)
+        return _emulate(kernel, _launches[kernel], arrays, roles, options["out_shape"])
+
+    return call
+
+
+def _with_one_name_changed(module, name, value):
+    return types.SimpleNamespace(**vars(module) | {name: value})
+
+
+def _emulated_mosaic_launch(kernel, *args):
+    pallas = _with_one_name_changed(plgpu, "kernel", functools.partial(_mosaic_kernel, kernel))
+    with mock.patch.object(mosaic_launch, "plgpu", pallas):
+        return _REAL_LAUNCH(kernel, *args)
+
+
+def _emulating_triton():
+    if triton.unavailable():
+        return contextlib.nullcontext()
+    from pallas_reduce._src.backends.triton import kernel as module
+
+    real_launch = getattr(module.launch, "__wrapped__", module.launch)
+
+    @functools.wraps(real_launch)
+    def launch(kernel, operands):
+        pallas = _with_one_name_changed(pl, "pallas_call", functools.partial(_triton_call, kernel))
+        with mock.patch.object(module, "pl", pallas):
+            return real_launch(kernel, operands)
+
+    return mock.patch.object(module, "launch", launch)
 
 
 @contextlib.contextmanager
@@ -155,8 +222,8 @@ def emulated(gpu="h100", adjust=None, backend="mosaic"):
             pr.use_backend(backend),
             mock.patch.object(lowering, "find_target", as_gpu),
             mock.patch.object(choice, "plan_for_gpu", adjusted),
-            mock.patch.object(mosaic_launch, "launch", _emulated_launch),
-            mock.patch.object(triton_kernel, "launch", _emulated_triton_launch),
+            mock.patch.object(mosaic_launch, "launch", _emulated_mosaic_launch),
+            _emulating_triton(),
         ):
             yield runs
     finally:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import pathlib
@@ -49,6 +50,8 @@ def missing():
     """Why nothing can be compiled here, or None."""
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         return "the CUDA toolchain is not installed: pip install '.[toolchain]'"
+    if (plugin := importlib.metadata.version("jax-cuda13-plugin")) != jax.__version__:
+        return f"the CUDA plugin has version {plugin}, and jax {jax.__version__}"
     return None
 
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.plan.problem import Problem, squashed
-from pallas_reduce._src.program import monoids, nodes
+from pallas_reduce._src.program import monoids, nodes, powers, strictness
 from pallas_reduce._src.program.graph import Graph, with_elementary_folds
 from pallas_reduce._src.program.nodes import Node
 
@@ -62,6 +62,23 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(jnp.abs(x) < np.float32(info.tiny), jnp.round(x / unit) * unit, rounded)
 
 
+def settled(x: Array) -> Array:
+    """The same values, which no compiler can merge with the operations that read them.
+
+    XLA and Triton have no way to say so, and drop their barriers before they fuse a product into
+    a sum. Neither looks through a select.
+    """
+    if x.dtype in (dtypes.BFLOAT16, dtypes.FLOAT16):
+        return _rounded(x.astype(dtypes.FLOAT32), x.dtype).astype(x.dtype)
+    return jnp.where(x != x, jnp.full_like(x, np.nan), x)
+
+
+def _with_exact_exp2(x: Node, args: list[Node]) -> Node:
+    """XLA's own is `exp(x * log(2))` in some versions."""
+    is_real_exp2 = x.op == "exp2" and dtypes.is_float(x.dtype)
+    return powers.exp2(*args) if is_real_exp2 else nodes.rebuild(x, args)
+
+
 def _multiplies_float32_inputs(x: Node) -> bool:
     is_product = x.op == "mul" and x.dtype == dtypes.FLOAT32
     return is_product and len({arg for arg in x.args if arg.op == "input" and arg.is_row}) == 2
@@ -78,8 +95,9 @@ def is_float32_dot(graph: Graph) -> bool:
 class _Replay:
     """Values keep size 1 along each dimension that they do not depend on."""
 
-    def __init__(self, problem: Problem, operands: Sequence[Array]) -> None:
+    def __init__(self, problem: Problem, operands: Sequence[Array], exposed: set[Node]) -> None:
         self.problem = problem
+        self.exposed = exposed
         self.env: dict[Node, Array] = dict(zip(problem.graph.inputs, operands, strict=True))
 
     def spanning(self, x: Array, dims: Sequence[int]) -> Array:
@@ -151,6 +169,10 @@ class _Replay:
         return lax.expand_dims(REDUCERS[monoid.combine](row, axes), axes)
 
     def compute(self, x: Node) -> Array:
+        value = self.operate(x)
+        return settled(value) if x in self.exposed else value
+
+    def operate(self, x: Node) -> Array:
         shape, args = self.problem.shape, [self.env[arg] for arg in x.args]
         match x.op:
             case "constant":
@@ -179,8 +201,9 @@ class _Replay:
 
 
 def run(problem: Problem, operands: Sequence[Array]) -> list[Array]:
-    graph = with_elementary_folds(problem.graph, problem.length)
-    replay, results = _Replay(problem, operands), []
+    graph = with_elementary_folds(problem.graph, problem.length).rewritten(_with_exact_exp2)
+    replay = _Replay(problem, operands, strictness.exposed(graph))
+    results = []
     for x in graph.nodes:
         if x not in replay.env:
             replay.env[x] = replay.compute(x)

@@ -31,6 +31,11 @@ def _result_dtype(dtype: Any, *arrays: Array | None) -> Any:
     return promoted if dtypes.is_inexact(promoted) else jnp.promote_types(promoted, "float32")
 
 
+def _as_bools(mask: Any) -> Array | None:
+    """Flax takes a mask of any dtype."""
+    return None if mask is None else jnp.asarray(mask).astype(bool)
+
+
 def _norm(
     name: str,
     layer: Any,
@@ -44,6 +49,7 @@ def _norm(
     shape = [size if d in spanned else 1 for d, size in enumerate(x.shape)]
     scale, bias = (None if w is None else w.reshape(shape) for w in weights)
     dtype = _result_dtype(layer.dtype, x, scale, bias)
+    mask = _as_bools(mask)
     options = dict(epsilon=layer.epsilon, scale_offset=0.0, axis_name=None, dtype=dtype)
     return normalize(name, x, None, scale, bias, mask, axis=axes_of(name, axes, x), **options)
 
@@ -70,6 +76,6 @@ def group_norm(
         sizes = (1, 1) if math.prod(a.shape[-1:]) == 1 else (groups, channels // groups)
         return a.reshape(*a.shape[:-1], *sizes)
 
-    mask = None if mask is None else grouped(mask)
+    mask = None if mask is None else grouped(jnp.asarray(mask))
     y = _norm("layer_norm", layer, grouped(x), weights, mask, (*axes, last + 1), (last, last + 1))
     return y.reshape(x.shape)

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src import arguments, dtypes, weak_cache
 from pallas_reduce._src.arguments import operation
-from pallas_reduce._src.ops.rows import Row, reduce_rows
+from pallas_reduce._src.ops.rows import Row, cast, reduce_rows
 
 Epilogue = Callable[[Array], Array]
 
@@ -28,19 +29,19 @@ def _gemv_row(
     wide = dtypes.FLOAT64 if dtypes.FLOAT64 in (w.dtype, x.dtype) else dtypes.FLOAT32
     w = w.astype(wide)
     if scale is not None and grouped:
-        w *= scale.astype(wide)
+        w *= cast(scale, wide)
     y = (w * x.astype(wide)).sum()
     if scale is not None and not grouped:
-        y *= scale.astype(wide)
+        y *= cast(scale, wide)
     if bias is not None:
-        y += bias.astype(wide)
+        y += cast(bias, wide)
     if epilogue is not None:
         y = jnp.asarray(epilogue(y.reshape(())))
         if y.shape:
             raise ValueError(
                 f"gemv: epilogue must map a scalar to a scalar, but gave shape {y.shape}."
             )
-    return y.astype(x.dtype)
+    return cast(y, x.dtype)
 
 
 def _groups(name: str, w: Array, scales: Array | None) -> int:
@@ -49,6 +50,12 @@ def _groups(name: str, w: Array, scales: Array | None) -> int:
         if not dtypes.is_float(w.dtype):
             raise TypeError(f"{name}: w has dtype {w.dtype}, so it needs scales.")
         return 1
+    if scales.dtype == np.uint8 and dtypes.is_float(w.dtype) and w.dtype.itemsize == 1:
+        raise TypeError(
+            f"{name}: scales has dtype uint8 beside {w.dtype} weights. Checkpoints store exponents"
+            " that way: pass scales.view(jnp.float8_e8m0fnu). If they are plain factors, convert"
+            " them to float32."
+        )
     if scales.ndim not in (1, 2) or scales.shape[0] != rows:
         raise ValueError(
             f"{name}: scales has shape {scales.shape}, but needs ({rows},) or ({rows}, groups)."
@@ -61,7 +68,6 @@ def _groups(name: str, w: Array, scales: Array | None) -> int:
     return groups
 
 
-@operation
 def _gemv(
     name: str,
     w: Array,
@@ -69,7 +75,7 @@ def _gemv(
     scales: Array | None,
     bias: Array | None,
     *,
-    epilogue: Epilogue | None,
+    epilogue: Epilogue | None = None,
 ) -> Array:
     if w.ndim != 2 or x.ndim == 0 or x.shape[-1] != w.shape[1]:
         raise ValueError(
@@ -92,6 +98,14 @@ def _gemv(
     return reduce_rows(name, row, operands, (len(batch) + 1, len(batch) + 2))
 
 
+_plain_gemv = operation(_gemv)
+
+
+@weak_cache.per_function
+def _gemv_with(epilogue: Epilogue) -> Callable[..., Array]:
+    return operation(functools.partial(_gemv, epilogue=epilogue))
+
+
 def gemv(
     w: ArrayLike,
     x: ArrayLike,
@@ -106,10 +120,11 @@ def gemv(
 
     Args:
       w: floats, or integers such as int8 and int4 with `scales`. They are decoded in the kernel.
-      scales: `[M]`, or `[M, groups]` for equal groups of adjacent weights along K.
+      scales: `[M]`, or `[M, groups]` for equal groups of adjacent weights along K. Exponents that
+        a checkpoint stores as uint8 must be viewed as `float8_e8m0fnu`.
       bias: broadcasts to the result, `[..., M]`.
       epilogue: maps one scalar to one scalar, as `jax.nn.silu` does. Like a static argument of
-        `jax.jit`, each new function object is compiled anew.
+        `jax.jit`, each new function object is compiled anew. No cache keeps it alive.
 
     >>> w = jnp.array([[1, 2], [3, -4]], jnp.int8)
     >>> pr.gemv(w, jnp.ones(2), scales=jnp.array([0.5, 2.0]), epilogue=jax.nn.relu)
@@ -117,4 +132,5 @@ def gemv(
     """
     if epilogue is not None and not callable(epilogue):
         raise TypeError(f"gemv: epilogue must be a function, but is a {type(epilogue).__name__}.")
-    return _gemv("gemv", w, x, scales, bias, epilogue=epilogue)
+    compiled = _plain_gemv if epilogue is None else _gemv_with(epilogue)
+    return compiled("gemv", w, x, scales, bias)

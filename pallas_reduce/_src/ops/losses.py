@@ -17,6 +17,7 @@ from pallas_reduce._src.fuse import widen
 from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.monoids import SUMEXP
+from pallas_reduce._src.program.poison import nan_unless
 
 
 def _is_off(option: Any) -> bool:
@@ -77,8 +78,7 @@ class Loss:
         """(peak, sum of exponentials, label's logit, sum of logits) of the classes from `first`."""
         x = keep(self.counts(label), widen(x))
         if self.softcap is not None:
-            cap = jnp.asarray(self.softcap, x.dtype)
-            x = jnp.tanh(x * (1 / cap)) * cap
+            x = _capped(x, self.softcap)
         index = positions(x)
         picked = jnp.where(index == label.astype(index.dtype) - first, x, 0).sum()
         total = jnp.zeros((), x.dtype) if _is_off(self.label_smoothing) else x.sum()
@@ -99,8 +99,15 @@ class Loss:
         valid = (label >= 0) & (label < jnp.asarray(classes, label.dtype))
         if (counts := self.counts(label)) is not None:
             valid |= ~counts
-        # A product, so that a bad label spoils its row's gradient too.
-        return keep(counts, loss * keep(valid, jnp.ones_like(loss), np.nan))
+        return keep(counts, nan_unless(valid, loss))
+
+
+def _capped(x: Row, softcap: Any) -> Row:
+    """`softcap * tanh(x / softcap)`, except that a class masked with -inf stays masked."""
+    cap, is_masked = jnp.asarray(softcap, x.dtype), x == -np.inf
+    # An array may be differentiated, and its gradient would have the term 0 * inf.
+    finite = jnp.where(is_masked, 0, x) if isinstance(softcap, Array) else x
+    return jnp.where(is_masked, x, jnp.tanh(finite * (1 / cap)) * cap)
 
 
 def _weighted(weight: Array, term: Array) -> Array:
@@ -141,11 +148,12 @@ def cross_entropy(
 
     Args:
       labels: class indices, with the shape of `logits` less `axis`. One that is outside the
-        classes, or negative, gives a NaN loss and gradient.
+        classes, or negative, gives a NaN loss. That row's gradient is NaN too, unless its cotangent
+        is zero, as after `jnp.where(labels >= 0, loss, 0)`.
       ignore_index: rows with this label have zero loss and gradient, whatever they hold.
       label_smoothing: the share of the target that is spread evenly over all classes.
       z_loss: adds this multiple of `logsumexp(logits) ** 2`.
-      softcap: first replaces the logits by `softcap * tanh(logits / softcap)`.
+      softcap: first replaces the logits by `softcap * tanh(logits / softcap)`. -inf stays.
       axis_name: inside `shard_map`, the mesh axes that the classes are sharded over.
 
     >>> pr.cross_entropy(jnp.zeros((3, 1)), jnp.array([0, -100, 7]), ignore_index=-100)

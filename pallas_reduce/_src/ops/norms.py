@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import Axis, AxisName, operation
 from pallas_reduce._src.fuse import map_rows, widen
-from pallas_reduce._src.ops.rows import Row, count, keep
+from pallas_reduce._src.ops.rows import Row, cast, count, keep
 from pallas_reduce._src.program.fold import fold
 from pallas_reduce._src.program.monoids import MOMENTS
 
@@ -143,11 +143,11 @@ def normalize(
             total = h.astype(sum_dtype)
             h = _as_rounded(h, total)
         if scale is not None:
-            scale = scale.astype(h.dtype)
+            scale = cast(scale, h.dtype)
             if isinstance(scale_offset, Array) or scale_offset != 0:
                 scale += jnp.asarray(scale_offset, h.dtype)
         y = formula(h, scale, mask, jnp.asarray(epsilon, h.dtype))
-        y = (y if offset is None else y + offset.astype(wide)).astype(dtype)
+        y = cast(y if offset is None else y + cast(offset, wide), dtype)
         return y if residual is None else (y, total)
 
     weights = _weight(name, "scale", scale, x, axes), _weight(name, "offset", offset, x, axes)

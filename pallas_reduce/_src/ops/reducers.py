@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import Axis, operation
-from pallas_reduce._src.ops.rows import Row, keep, per_row, reduce_rows
+from pallas_reduce._src.ops.rows import Row, cast, keep, per_row, reduce_rows
 from pallas_reduce._src.program import monoids
 from pallas_reduce._src.program.fold import fold, positions
 from pallas_reduce._src.program.monoids import Monoid
@@ -50,7 +50,7 @@ def user_dtype(dtype: DTypeLike | None) -> np.dtype | None:
 
 def as_requested(x: Row, dtype: np.dtype) -> Row:
     """Values as `dtype` holds them, in the type that they are accumulated in."""
-    return x.astype(dtype).astype(dtypes.widen(dtype))
+    return cast(x, dtype).astype(dtypes.widen(dtype))
 
 
 def _result_dtype(name: str, dtype: np.dtype, promote_integers: bool) -> np.dtype:
@@ -92,9 +92,7 @@ def _reduce(
         total = lax.reduce_sum(x, (0,)) if monoid is monoids.SUM else fold(monoid, x)[0]
         if initial is not None:
             start = (
-                initial.astype(x.dtype)
-                if dtypes.is_float(result)
-                else as_requested(initial, result)
+                cast(initial, x.dtype) if dtypes.is_float(result) else as_requested(initial, result)
             )
             total = _COMBINE[monoid](start, total)
         return total.astype(result)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import AxisName
@@ -19,6 +19,13 @@ Row = Array
 def keep(mask: Row | None, x: Row, fill: Any = 0) -> Row:
     """`x`, with `fill` behind the mask. Selecting, unlike multiplying, stops NaN both ways."""
     return x if mask is None else jnp.where(mask, x, jnp.asarray(fill, x.dtype))
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """`x.astype(dtype)`, which JAX has deprecated from complex to real. That only warns here."""
+    if dtypes.is_complex(x.dtype) and not (dtypes.is_complex(dtype) or dtype == dtypes.BOOL):
+        return lax.convert_element_type(x, dtype)
+    return x.astype(dtype)
 
 
 def count(x: Row, mask: Row | None) -> Array:

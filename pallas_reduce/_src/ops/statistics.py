@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import Axis, operation
 from pallas_reduce._src.ops.reducers import as_requested, refuse_out, user_dtype
-from pallas_reduce._src.ops.rows import Row, count, keep, reduce_rows
+from pallas_reduce._src.ops.rows import Row, cast, count, keep, reduce_rows
 from pallas_reduce._src.program.fold import fold
 from pallas_reduce._src.program.monoids import SPREAD
 
@@ -70,7 +70,10 @@ def _squared_deviations(x: Row, mean: Row | None, mask: Row | None) -> Array:
             x.imag, means[1], mask
         )
     if mean is None:
-        return fold(SPREAD, x, mask)[3]
+        squares = fold(SPREAD, x, mask)[3]
+        # Finite values can lie so far apart that their distance overflows, and inf - inf follows.
+        is_finite = (keep(mask, lax.stop_gradient(x)) * 0).sum() == 0
+        return jnp.where(is_finite & jnp.isnan(squares), np.inf, squares)
     return jnp.square(keep(mask, x - mean)).sum()
 
 
@@ -103,9 +106,7 @@ def _spread(
         x = whole(x.astype(dtypes.widen_float(source)))
         if mean is None and whole is jnp.trunc:
             mean = keep(mask, x).sum() / count(x, mask)
-        squares = _squared_deviations(
-            x, None if mean is None else whole(mean.astype(x.dtype)), mask
-        )
+        squares = _squared_deviations(x, None if mean is None else whole(cast(mean, x.dtype)), mask)
         freedom = count(x.real, mask) - whole(jnp.asarray(correction, squares.dtype))
         spread = whole(squares / jnp.where(freedom > 0, freedom, 1))
         if name == "std":  # The inner select gives a constant row a zero gradient.

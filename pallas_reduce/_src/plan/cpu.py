@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.plan.problem import Problem, cdiv, next_power_of_two
+from pallas_reduce._src.plan.chunks import Chunks, deal
+from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, squashed
 from pallas_reduce._src.program import monoids
 
 # Several registers wide on any host, which is all the unrolling that the loops need.
@@ -26,10 +27,6 @@ _LONGEST_COLUMN, _COLUMN_PIECE, _COLUMN_TILE = 256, 64, 2048
 _STACK_BYTES = 2**18
 # Handing work to another thread costs about as much as this many elements.
 _CHUNK_ELEMENTS = 2**16
-_MOST_CHUNKS = 256
-# With summed results, each chunk has a partial sum: of enough rows to stay a small share of the
-# traffic, and of few enough to bound the rounding error.
-_FEWEST_SUMMED, _MOST_SUMMED, _SUMMING_CHUNKS = 16, 256, 64
 # What a tuned plan may set. `lanes` is the unroll factor, and `chunk` is in elements.
 OPTIONS: dict[str, tuple[Any, ...]] = {
     "lanes": (16, 32, 64, 8),
@@ -46,7 +43,7 @@ class CpuPlan:
       tile: the adjacent columns in an item, or 0 for rows along the last axis.
       axis: the reduced dimension that pieces cut.
       piece: their extent along it, or 0 if rows are whole.
-      chunks: the runs of items that threads claim.
+      boxes: how items are dealt out to the chunks that threads claim.
       keeps: whether costly rows wait in the cache between sweeps, or are computed again.
     """
 
@@ -55,10 +52,13 @@ class CpuPlan:
     axis: int
     piece: int
     pieces: int
-    items: int
-    chunks: int
+    boxes: Chunks
     passes: int
     keeps: bool
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.boxes.runs)
 
     @property
     def schedule(self) -> str:
@@ -84,14 +84,13 @@ def is_plain_column_sum(problem: Problem) -> bool:
     )
 
 
-def _chunks(problem: Problem, items: int, elements: int) -> int:
-    chunks = min(problem.size // elements, _MOST_CHUNKS)
-    summed = [math.prod(s) for s, dims in zip(problem.results, problem.summed, strict=True) if dims]
-    if summed:
-        terms = problem.size // max(summed)
-        chunks = min(chunks, terms // _FEWEST_SUMMED, _SUMMING_CHUNKS)
-        chunks = max(chunks, terms // _MOST_SUMMED if max(summed) > 1 else items // _MOST_SUMMED)
-    return max(min(chunks, items), 1)
+def _item(problem: Problem, tile: int, axis: int, piece: int) -> Shape:
+    extents = list(squashed(problem.shape, problem.kept))
+    if tile:
+        extents[-1] = tile
+    if piece:
+        extents[axis] = piece
+    return tuple(extents)
 
 
 def plan_for_cpu(problem: Problem, settings: Mapping[str, Any]) -> CpuPlan:
@@ -110,12 +109,14 @@ def plan_for_cpu(problem: Problem, settings: Mapping[str, Any]) -> CpuPlan:
     if tile and len(graph.passes) == 1 and all(x.param.combine for s in graph.stages for x in s):
         target = longest  # Nothing is read twice, so a piece need not fit the cache.
     piece = max(target * shape[axis] // length, 1) if length > longest else 0
+    if axis == len(shape) - 1 and any(dtypes.bits(x.dtype) < 8 for x in graph.inputs):
+        piece += piece % 2  # Two values share a byte, and a piece must start at one.
     pieces = cdiv(shape[axis], piece) if piece else 1
-    rows = problem.size // length
-    items = (rows // shape[-1] * cdiv(shape[-1], tile) if tile else rows) * pieces
     passes = len(graph.passes) if piece else 1
     if settings and piece and graph.stages:
         raise ValueError("the kernels of a split row have no settings")
-    chunks = _chunks(problem, items, settings.get("chunk", _CHUNK_ELEMENTS))
+    boxes = deal(
+        problem, _item(problem, tile, axis, piece), lanes, settings.get("chunk", _CHUNK_ELEMENTS)
+    )
     keeps = settings.get("keep", True) or len(graph.passes) < 2 or tile > 0
-    return CpuPlan(lanes, tile, axis, piece, pieces, items, chunks, passes, keeps)
+    return CpuPlan(lanes, tile, axis, piece, pieces, boxes, passes, keeps)

@@ -22,6 +22,11 @@ class Gpu:
     # the portable size of 8.
     cluster: int
 
+    @property
+    def architecture(self) -> str:
+        major, minor = self.compute_capability
+        return f"sm_{major}{minor}"
+
 
 GPUS = {
     gpu.name: gpu
@@ -41,16 +46,23 @@ def by_kind(device_kind: str) -> Gpu | None:
     return next((gpu for name, gpu in GPUS.items() if name in words), None)
 
 
-def identify(device_kind: str, compute_capability: tuple[int, int], multiprocessors: int) -> Gpu:
-    """Limits that are safe for a device, whether or not the table knows it."""
-    alike = [gpu for gpu in GPUS.values() if gpu.compute_capability == compute_capability]
-    # Every chip since Ampere offers a block at least the L4's shared memory.
-    limits = alike[0] if alike else GPUS["l4"]
-    # A small slice of a partitioned GPU may have no group of multiprocessors for a whole cluster.
-    cluster = limits.cluster if multiprocessors >= 64 else 1
+def identify(
+    device_kind: str,
+    compute_capability: tuple[int, int],
+    multiprocessors: int,
+    shared_bytes: int | None = None,
+) -> Gpu:
+    """Limits that are safe for a device. What it reports itself counts, and then the table."""
+    if not shared_bytes:
+        alike = [gpu for gpu in GPUS.values() if gpu.compute_capability == compute_capability]
+        # Every chip since Ampere offers a block at least the L4's shared memory.
+        shared_bytes = (alike[0] if alike else GPUS["l4"]).shared_bytes
+    # No device reports its clusters. Hopper and data-centre Blackwell have them, but a small slice
+    # of a partitioned GPU may have no group of multiprocessors for a whole one.
+    has_clusters = compute_capability[0] in (9, 10) and multiprocessors >= 64
     known = by_kind(device_kind)
     name = known.name if known else device_kind
-    return Gpu(name, compute_capability, multiprocessors, limits.shared_bytes, cluster)
+    return Gpu(name, compute_capability, multiprocessors, shared_bytes, 8 if has_clusters else 1)
 
 
 @functools.cache

@@ -49,7 +49,8 @@ def _with_grid(kernel: Kernel, gpu: Gpu) -> Kernel:
     if kernel.parts_are_neighbours and (fixed == 1 or looped >= kernel.teams):
         whole = cdiv(parts, kernel.teams) if parts == looped else max(parts // kernel.teams, 1)
         parts = whole * kernel.teams
-    return dataclasses.replace(kernel, parts=parts)
+    # Further whole waves of blocks, where a thread's running sum would lose accuracy.
+    return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * T.summed_steps))
 
 
 def _registers_per_value(x: Node) -> float:

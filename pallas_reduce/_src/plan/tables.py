@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -54,22 +55,27 @@ def key_of(problem: Problem, device: str) -> Key:
 
 
 def default_path() -> pathlib.Path:
-    if os.environ.get(VARIABLE):
-        return pathlib.Path(os.environ[VARIABLE]).expanduser()
+    """A home folder that cannot be found stays as it is written, starting with a tilde."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
-    return pathlib.Path(os.path.expanduser(cache), "pallas_reduce", "tuning.json")
+    path = os.environ.get(VARIABLE) or os.path.join(cache, "pallas_reduce", "tuning.json")
+    return pathlib.Path(os.path.expanduser(path))
 
 
 @functools.cache
-def warn(path: pathlib.Path, cause: str) -> None:
-    message = f"pallas_reduce: {path}: {cause}. The file is left as it is, and default plans apply."
+def warn(path: pathlib.Path, cause: str, outcome: str = "default plans apply") -> None:
+    message = f"pallas_reduce: {path}: {cause}. The file is left as it is, and {outcome}."
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class UnknownBackendError(ValueError):
+    """A plan may be sound in a release that has its back end."""
 
 
 def check_settings(settings: Settings, options: Options) -> None:
     backend = settings.get("backend") if isinstance(settings, Mapping) else None
     if not isinstance(backend, str) or backend not in options:
-        raise ValueError(f"a plan names the unknown back end {backend!r}")
+        kind = UnknownBackendError if isinstance(backend, str) else ValueError
+        raise kind(f"a plan names the unknown back end {backend!r}")
     for name, value in settings.items():
         allowed = options[backend].get(name, ())
         if name != "backend" and not any(type(value) is type(v) and value == v for v in allowed):
@@ -85,15 +91,21 @@ def _key_of_entry(entry: Any, options: Options) -> Key:
     return Key(**{field: entry[field] for field in kinds})
 
 
-def _read(path: pathlib.Path, options: Options) -> dict[Key, Any]:
-    """Each entry as it stands in the file. Raises ValueError with the cause."""
+def _has_unknown_home(path: pathlib.Path) -> bool:
+    return str(path).startswith("~")
+
+
+def _read(path: pathlib.Path) -> list[Any]:
+    """The entries as they stand in the file. Raises ValueError with the cause."""
+    if _has_unknown_home(path):
+        raise ValueError("that home folder is not known")
     try:
         if path.stat().st_size > _LARGEST:
             raise ValueError("it is larger than 16 MB")
         # From bytes, `json` copes with a byte order mark, and with UTF-16.
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return {}
+        return []
     except OSError as error:
         raise ValueError(f"it cannot be read ({error.strerror})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -103,7 +115,28 @@ def _read(path: pathlib.Path, options: Options) -> dict[Key, Any]:
         raise ValueError(f"it has version {version}, and this release reads up to {VERSION}")
     if version != VERSION or not isinstance(content.get("entries"), list):
         raise ValueError("it has no version, or no list of entries")
-    return {_key_of_entry(entry, options): entry for entry in content["entries"]}
+    return content["entries"]
+
+
+def _usable_entries(path: pathlib.Path, options: Options) -> dict[Key, Any]:
+    usable = {}
+    for entry in _read(path):
+        try:
+            usable[_key_of_entry(entry, options)] = entry
+        except ValueError as error:
+            warn(path, str(error), "that entry is skipped")
+    return usable
+
+
+def _other_entries(path: pathlib.Path, key: Key, options: Options) -> list[Any]:
+    """What stays when the plan for `key` is saved. Raises ValueError if an entry is damaged."""
+    others = []
+    for entry in _read(path):
+        with contextlib.suppress(UnknownBackendError):
+            if _key_of_entry(entry, options) == key:
+                continue
+        others.append(entry)
+    return others
 
 
 _loaded: dict[pathlib.Path, tuple[Any, dict[Key, Any]]] = {}
@@ -113,11 +146,13 @@ def _entries(path: pathlib.Path, options: Options) -> dict[Key, Any]:
     try:
         status = path.stat()
     except OSError:
+        if _has_unknown_home(path) and os.environ.get(VARIABLE):
+            warn(path, "that home folder is not known")
         return {}
     stamp = status.st_mtime_ns, status.st_size, status.st_ino
     if path not in _loaded or _loaded[path][0] != stamp:
         try:
-            _loaded[path] = stamp, _read(path, options)
+            _loaded[path] = stamp, _usable_entries(path, options)
         except ValueError as error:
             _loaded[path] = stamp, {}
             warn(path, str(error))
@@ -135,13 +170,14 @@ def save(path: pathlib.Path, key: Key, name: str, settings: Settings, options: O
     """Adds one entry, keeping those that other processes have written. Returns whether it did."""
     from filelock import FileLock
 
-    real = path.resolve()
+    real = path if _has_unknown_home(path) else pathlib.Path(os.path.realpath(path))
     try:
+        _read(real)  # Before any folder or lock is made for it.
         real.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{real}.lock"):
-            entries = _read(real, options)
-            entries[key] = {"name": name, **dataclasses.asdict(key), "plan": dict(settings)}
-            text = json.dumps({"version": VERSION, "entries": list(entries.values())}, indent=1)
+            new = {"name": name, **dataclasses.asdict(key), "plan": dict(settings)}
+            entries = [*_other_entries(real, key, options), new]
+            text = json.dumps({"version": VERSION, "entries": entries}, indent=1)
             if len(text) >= _LARGEST:
                 raise ValueError("it would grow larger than 16 MB")
             with tempfile.TemporaryDirectory(dir=real.parent) as folder:

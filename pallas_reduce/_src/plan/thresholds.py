@@ -51,6 +51,8 @@ class Thresholds:
     # Exchange buffers, and what the driver keeps for itself.
     reserved_shared_bytes: int = 20 * KIB
     prefetch: int = 2
+    # The most rows that a thread adds up one after another, which bounds the rounding error.
+    summed_steps: int = 512
 
     # Per block: for a row read once, and for one read again and again. Longer rows are split.
     single_pass_length: int = 32768

@@ -66,7 +66,9 @@ def common_space(name: str, operands: Sequence[Array]) -> compat.Aval:
     """The space of operands that have one rank."""
     types = [jax.typeof(x) for x in operands]
     spec = []
-    for d, entries in enumerate(zip(*(t.sharding.spec for t in types), strict=True)):
+    for d, entries in enumerate(
+        zip(*(compat.mesh_axes_of(t.sharding.spec) for t in types), strict=True)
+    ):
         names = list(dict.fromkeys(entry for entry in entries if entry))
         if len(names) > 1:
             raise ValueError(
@@ -87,6 +89,7 @@ def conform(x: Array, space: compat.Aval, varying: frozenset[Any]) -> Array:
     """Gives an operand the space's sharding. Transposed, this sums a weight's gradient."""
     if missing := varying - compat.varying_axes(jax.typeof(x)):
         x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
-    if any(space.sharding.spec):
+    spec = jax.typeof(x).sharding.spec
+    if any(space.sharding.spec) or spec.reduced or spec.unreduced:
         x = jax.reshard(x, narrowed(space, x.shape).sharding)
     return x

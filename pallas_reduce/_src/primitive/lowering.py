@@ -17,19 +17,9 @@ from pallas_reduce._src.backends import choice
 from pallas_reduce._src.backends.choice import Target
 from pallas_reduce._src.backends.pieces import Runner
 from pallas_reduce._src.plan import hardware
-from pallas_reduce._src.plan.hardware import Gpu
-from pallas_reduce._src.primitive import auto, shards
+from pallas_reduce._src.primitive import auto, cards, shards
 from pallas_reduce._src.primitive.call import Call, narrowed
-
-
-def find_gpu(mesh: Any) -> Gpu:
-    """The GPU that Mosaic compiles for: the default device, and Hopper if that is no GPU."""
-    device, kind = compat.default_device(), compat.mesh_device_kind(mesh)
-    capability = getattr(device, "compute_capability", "")
-    if capability[:1].isdigit():
-        major, minor = map(int, capability.split("."))
-        return hardware.identify(device.device_kind, (major, minor), device.core_count)
-    return hardware.by_kind(kind or "") or hardware.GPUS["h100"]
+from pallas_reduce._src.primitive.surroundings import surroundings_of
 
 
 def is_partitioned(call: Call, devices: int) -> bool:
@@ -40,23 +30,37 @@ def is_partitioned(call: Call, devices: int) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not auto.applies(call)
 
 
-def target_on(platform: str, mesh: Any) -> Target:
+def target_on(platform: str, mesh: Any, ctx: Any = None) -> Target:
+    kind = compat.mesh_device_kind(mesh)
     if platform == "cuda":
-        gpu = find_gpu(mesh)
-        return Target(platform, gpu.name, gpu)
+        card = cards.find_card(kind, compat.local_gpus(ctx))
+        return Target(platform, card.gpu.name, card.gpu, doubt=card.doubt, obstacle=card.obstacle)
     if platform == "cpu":
         return Target(platform, hardware.processor())
-    here = compat.default_device().device_kind if compat.default_platform() == platform else None
-    return Target(platform, compat.mesh_device_kind(mesh) or here or platform)
+    if kind is None and compat.default_platform() == platform:
+        kind = compat.default_device().device_kind
+    doubt = None if kind else "neither the default device nor a mesh names it"
+    return Target(platform, kind or platform, doubt=doubt)
 
 
 def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
-    operands = zip(call.program.flattened[0].inputs, ctx.avals_in, strict=False)
+    target = target_on(platform or "this platform", call.space.sharding.mesh, ctx)
+    if compat.is_export(ctx):
+        doubt = "an exported program may run on any" if platform != "cpu" else None
+        target = dataclasses.replace(target, is_export=True, doubt=doubt, obstacle=None)
+    target = dataclasses.replace(
+        target, is_partitioned=is_partitioned(call, compat.device_count(ctx))
+    )
+    if platform is None or call.backend == "xla":
+        return target
+    graph, around = call.program.flattened[0], surroundings_of(ctx, call)
+    unaligned = {y for j, y in enumerate(graph.outputs) if j not in around.aligned_results}
+    aligned = {graph.inputs[i] for i in around.aligned_operands} | (set(graph.outputs) - unaligned)
     return dataclasses.replace(
-        target_on(platform or "this platform", call.space.sharding.mesh),
-        is_partitioned=is_partitioned(call, compat.device_count(ctx)),
-        is_export=compat.is_export(ctx),
-        donated=frozenset(x for x, aval in operands if compat.is_like_donated(ctx, aval)),
+        target,
+        donated=frozenset(graph.inputs[i] for i in around.overwritten),
+        # XLA has yet to choose the shares of an Auto mesh, and so the offsets of their slices.
+        aligned=frozenset() if auto.applies(call) else frozenset(aligned),
     )
 
 
@@ -86,5 +90,6 @@ def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
             return (auto.partition if auto.applies(call) else partition)(call, run, *arrays)
 
     rule = mlir.lower_fun(traced, multiple_results=True)
-    with compat.without_triton_notice() if platform != "cpu" else contextlib.nullcontext():
+    notice = compat.without_triton_notice() if platform != "cpu" else contextlib.nullcontext()
+    with notice, call.program.precision():
         return rule(compat.without_varying_axes(ctx), *operands)

@@ -34,14 +34,18 @@ def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array
     return primitive.bind(*operands, **call.params) if call.summed else []
 
 
-@functools.lru_cache(maxsize=1024)
 def _compiled(call: Call) -> Callable[..., list[Array]]:
-    return jax.jit(lambda *operands: row_map(call, operands))
+    """Kept with the program, so that it goes when that does."""
+    if call not in call.program.derived:
+        run = compat.as_one_operation(lambda *operands: row_map(call, operands), call.program.name)
+        call.program.derived.setdefault(call, jax.jit(run))
+    return call.program.derived[call]
 
 
 def _row_map_impl(*operands: Array, **params: Any) -> list[Array]:
-    with jax.disable_jit(False):
-        return _compiled(Call(**params))(*operands)
+    call = Call(**params)
+    with jax.disable_jit(False), call.program.precision():
+        return _compiled(call)(*operands)
 
 
 def _row_map_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
@@ -119,6 +123,7 @@ def _register(primitive: Primitive) -> None:
     ad.primitive_transposes[primitive] = _row_map_transpose
     batching.fancy_primitive_batchers[primitive] = _row_map_batch
     compat.register_dce(primitive, _row_map_dce)
+    compat.register_nan_check(primitive, lambda params: params["program"].name)
     mlir.register_lowering(primitive, functools.partial(lowering.lower, None))
     for platform in ("cpu", "cuda", "rocm"):
         mlir.register_lowering(primitive, functools.partial(lowering.lower, platform), platform)

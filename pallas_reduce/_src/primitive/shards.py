@@ -16,7 +16,7 @@ from pallas_reduce._src.backends.pieces import Runner
 from pallas_reduce._src.plan.problem import Problem, Shape
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import nodes
-from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.program.graph import Graph, Strictness
 from pallas_reduce._src.program.nodes import Node
 
 Names = tuple[Any, ...]
@@ -31,7 +31,8 @@ def mesh_axes(spec: Sequence[Any], rank: int) -> list[Names]:
 def _run_trimmed(problem: Problem, known: Mapping[Node, Array], run: Runner) -> list[Array]:
     """Runs a problem without its unread operands, and writes equal results once."""
     graph = problem.graph
-    inputs = tuple(x for x in graph.inputs if x in graph.nodes)
+    needed = set(graph.nodes)
+    inputs = tuple(x for x in graph.inputs if x in needed)
     wanted = list(zip(graph.outputs, problem.results, strict=True))
     distinct = list(dict.fromkeys(wanted))
     trimmed = dataclasses.replace(
@@ -84,13 +85,17 @@ def _run_sharded_rows(
     """Each device folds its part of the row. Only per-row states cross between devices."""
     across = tuple(name for d in problem.axes for name in names[d])
     graph = _with_global_positions(problem, known, names)
+    merge: Runner = xla.run
+    if graph.strictness is Strictness.FUNCTIONS:  # Every step must then take the same back end.
+        graph = dataclasses.replace(graph, whole=graph.whole or graph)
+        merge = run
 
     def partial(part: Problem, operands: Sequence[Array]) -> list[Array]:
         return _gather(run(part, operands), across, problem.axes[-1])
 
     operands = [known[x] for x in graph.inputs]
     return pieces.run_in_pieces(
-        dataclasses.replace(problem, graph=graph), operands, partial, xla.run, run
+        dataclasses.replace(problem, graph=graph), operands, partial, merge, run
     )
 
 

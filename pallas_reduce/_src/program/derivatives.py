@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat, dtypes
@@ -27,8 +28,9 @@ def _kept_with_program(derive: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(derive)
     def cached(program: Program, *masks: Mask) -> T:
         key = derive, masks
-        if key not in program.derived:
-            program.derived[key] = derive(program, *masks)
+        if key not in program.derived:  # If two threads get here, both take the first's result.
+            with program.precision():
+                program.derived.setdefault(key, derive(program, *masks))
         return program.derived[key]
 
     return cached
@@ -59,8 +61,8 @@ class Linearized:
 def _fragile(jvp: compat.Jaxpr) -> set[Var]:
     """What comes from comparing a computed row with its own extreme.
 
-    Another kernel may round that row differently. No value would then equal a saved extreme, and
-    the gradient would vanish, so the backward pass finds the extreme again.
+    The backward pass finds such an extreme again, as no order of folding changes it. The gradient
+    of `max` then cannot vanish even if XLA, whose rewrites we do not control, rounds the row anew.
     """
     eqns = jvp.jaxpr.eqns
     rounded = (v for e in eqns if e.primitive.name not in _EXACT for v in e.outvars)
@@ -69,6 +71,50 @@ def _fragile(jvp: compat.Jaxpr) -> set[Var]:
     return jaxprs.downstream(
         jvp, [e.outvars[0] for e in ties if inexact.intersection(jaxprs.variables(e.invars))]
     )
+
+
+def _with_rule_of(eqn: compat.Equation, values: list[Any], args: list[Any]) -> list[Any]:
+    """`values`, which are the equation's results, with the derivative that its own rule gives."""
+
+    @jax.custom_jvp
+    def given(values: list[Any], args: list[Any]) -> list[Any]:
+        return values
+
+    @given.defjvp
+    def given_jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        _, moved = jax.jvp(lambda xs: compat.rebind(eqn, xs), primals[1:], tangents[1:])
+        return given(*primals), moved
+
+    return given(values, args)
+
+
+def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
+    """Brings the folds out of `custom_jvp` calls, such as softmax's, so that they can be saved.
+
+    The backward pass would otherwise sum again, in another order, and get another row.
+    """
+    bodies = {}
+    for eqn in jvp.jaxpr.eqns:
+        if tracing.has_custom_rule(eqn):
+            call = tracing.trace(
+                lambda *xs, e=eqn: compat.rebind(e, xs), [v.aval for v in eqn.invars]
+            )
+            body = tracing.inline(call, program.name, program.length, keep_rules=False)
+            if any(map(_is_fold, body.jaxpr.eqns)):
+                bodies[id(eqn)] = body
+
+    def apply(eqn: compat.Equation, args: list[Any]) -> list[Any]:
+        if id(eqn) not in bodies:
+            return compat.rebind(eqn, args)
+        return _with_rule_of(eqn, jaxprs.call(bodies[id(eqn)], lax.stop_gradient(args)), args)
+
+    if not bodies:
+        return jvp
+    return tracing.trace(lambda *args: jaxprs.call(jvp, args, apply), jvp.in_avals)
+
+
+def _is_fold(eqn: compat.Equation) -> bool:
+    return eqn.primitive.name in ("fold", "reduce_sum")
 
 
 def _bytes(cut: list[Var]) -> int:
@@ -95,13 +141,15 @@ def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
         return [*results, *pick(inexact, push(*args[arity:]))]
 
     jvp = _traced(program, both, [*closed.in_avals, *pick(moving, closed.in_avals)])
+    jvp = _with_visible_folds(program, jvp)
     xs, dxs = jvp.jaxpr.invars[:arity], jvp.jaxpr.invars[arity:]
     ys, dys = jvp.jaxpr.outvars[:count], jvp.jaxpr.outvars[count:]
     tangents = jaxprs.downstream(jvp, dxs)
     moves = [not isinstance(dy, Literal) and dy in tangents for dy in dys]
     dys = pick(moves, dys)
 
-    savable = jaxprs.downstream(jvp, xs) - tangents - _fragile(jvp)
+    folded = [v for eqn in jvp.jaxpr.eqns if _is_fold(eqn) for v in eqn.outvars]
+    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents - _fragile(jvp)
     statistics = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
@@ -110,10 +158,12 @@ def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
     new = [v for v in cut if v not in at_hand]
 
+    whole = Program(program.name, jvp, program.length, tangents=len(dxs))
+    part = dataclasses.replace(program, origins=(*program.origins, whole))
     linear = tracing.extract(jvp, [*cut, *dxs], dys)
     return Linearized(
-        forward=dataclasses.replace(program, closed=tracing.extract(jvp, xs, [*ys, *new])),
-        linear=dataclasses.replace(program, name=f"{program.name}_jvp", closed=linear),
+        forward=dataclasses.replace(part, closed=tracing.extract(jvp, xs, [*ys, *new])),
+        linear=dataclasses.replace(part, name=f"{program.name}_jvp", closed=linear),
         residuals=tuple([*at_hand, *new].index(v) for v in cut),
         varies=tuple(interleave(inexact, moves, [False] * count)),
     )
@@ -136,7 +186,7 @@ def transpose(program: Program, linear: Mask, seeded: Mask) -> Program:
 
     pulled = _traced(program, pull, [*fixed_avals, *pick(seeded, closed.out_avals)])
     name = program.name.removesuffix("_jvp") + "_bwd"
-    return Program(name, pulled, program.length, is_backward=True)
+    return dataclasses.replace(program, name=name, closed=pulled, is_backward=True)
 
 
 @_kept_with_program

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -24,12 +25,24 @@ class Output:
     is_row: bool
 
 
+class Strictness(enum.IntEnum):
+    """What must give the same bits in every kernel of a program. `strictness.py` says why."""
+
+    NONE = 0
+    ARITHMETIC = 1  # Each product and each sum is rounded by itself.
+    FUNCTIONS = 2  # Also `exp`, division and the like, so one back end runs all the kernels.
+
+
 @dataclasses.dataclass(frozen=True)
 class Graph:
+    """`whole` is the graph that this one is a part of, if all parts must take one back end."""
+
     name: str
     inputs: tuple[Node, ...]
     outputs: tuple[Output, ...]
     is_backward: bool = False
+    strictness: Strictness = Strictness.NONE
+    whole: Graph | None = None
 
     @property
     def values(self) -> list[Node]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.program import monoids, nodes
-from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.program.graph import Graph, Strictness
 from pallas_reduce._src.program.nodes import Node, apply, convert, select
 
 _STORABLE = frozenset(
@@ -74,6 +74,8 @@ def _spelled_out(op: str, args: list[Node]) -> Node | None:
         return apply("xor", x, -1)
     if x.dtype == dtypes.BOOL and op in nodes.COMPARISONS:
         return apply(op, *(convert(arg, dtypes.INT32) for arg in args))
+    if x.dtype == dtypes.BOOL and op in ("max", "min"):
+        return apply("or" if op == "max" else "and", *args)
     if op == "sign":
         return _sign(x)
     if op == "is_finite":
@@ -122,9 +124,11 @@ def widened(x: Node) -> Node:
 def _with_unrounded_products(graph: Graph) -> Graph:
     """Marks each product that only one addition reads, for fused multiply-adds.
 
-    Deciding this here, not in a compiler, gives every plan the same bits. A product with other
-    readers stays rounded: otherwise `x * s - max(x * s)` would not be zero at the maximum.
+    Deciding this here, not in a compiler, gives every plan the same bits. A strict graph has none:
+    a product may have more readers in another kernel of the same program.
     """
+    if graph.strictness is not Strictness.NONE:
+        return graph
     readers = collections.Counter([*graph.values, *(a for x in graph.nodes for a in x.args)])
 
     def mark(x: Node, args: list[Node]) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -72,6 +73,8 @@ class Node:
 Operand = Node | float
 
 _INTERNED: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+# Without it, two threads could each make their own object for one expression.
+_INTERNING = threading.RLock()
 
 
 def node(
@@ -81,7 +84,9 @@ def node(
     depth = max((arg.depth for arg in args), default=0) + (op == "fold")
     # Constants are keyed by their bytes, which tell -0.0 from 0.0 and match NaN with itself.
     key = op, dtype, tuple(args), param.tobytes() if op == "constant" else param, is_row
-    return _INTERNED.setdefault(key, Node(op, dtype, tuple(args), param, is_row, depth))
+    new = Node(op, dtype, tuple(args), param, is_row, depth)
+    with _INTERNING:
+        return _INTERNED.setdefault(key, new)
 
 
 def placeholder(label: Any, dtype: np.dtype, *, is_row: bool) -> Node:

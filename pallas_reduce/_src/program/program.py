@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,23 +18,40 @@ from jax import lax
 from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import monoids, nodes, tracing
+from pallas_reduce._src.program import monoids, nodes, powers, strictness, tracing
 from pallas_reduce._src.program.fold import fits_int32, is_row
-from pallas_reduce._src.program.graph import Graph, Output, length_as
+from pallas_reduce._src.program.graph import Graph, Output, Strictness, length_as
 from pallas_reduce._src.program.nodes import Node
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
+    """A jaxpr of one row.
+
+    Attributes:
+      tangents: for a whole JVP, how many of its last operands are tangents.
+      origins: the whole JVPs that this program was cut from, the first derivative's first.
+    """
+
     name: str
     closed: compat.Jaxpr
     length: Any
     is_backward: bool = False
+    tangents: int = 0
+    origins: tuple[Program, ...] = ()
     # Programs derived from this one, so that equal requests hit JAX's caches.
     derived: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def _has_64_bits(self) -> bool:
+        return tracing.has_64_bits(self.closed)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """JAX runs a call's rules later, outside any `jax.enable_x64` block that it was made in."""
+        return tracing.precision(self._has_64_bits)
 
     @functools.cached_property
     def flattened(self) -> tuple[Graph, list[Any]]:
@@ -60,7 +79,19 @@ class Program:
             env.update(zip(eqn.outvars, values, strict=True))
         outputs = tuple(_output(read(atom), atom.aval) for atom in flat.jaxpr.outvars)
         inputs = tuple(env[v] for v in arguments)
-        return Graph(self.name, inputs, outputs, self.is_backward), tables
+        return self._with_strictness(Graph(self.name, inputs, outputs, self.is_backward)), tables
+
+    def _with_strictness(self, graph: Graph) -> Graph:
+        if not self.origins:
+            count = len(self.closed.in_avals)
+            tangents = graph.inputs[count - self.tangents : count]
+            return dataclasses.replace(graph, strictness=strictness.strictness_of(graph, tangents))
+        # Among equals this takes the first, which the lower derivatives have taken too.
+        whole = max((origin.flattened[0] for origin in self.origins), key=lambda g: g.strictness)
+        shares_backend = whole.strictness is Strictness.FUNCTIONS
+        return dataclasses.replace(
+            graph, strictness=whole.strictness, whole=whole if shares_backend else None
+        )
 
 
 def _output(value: Node, aval: compat.Aval) -> Output:
@@ -107,6 +138,15 @@ def _translate(eqn: compat.Equation, args: list[Node]) -> Sequence[Node]:
     return [_elementwise(name, args, result.dtype, eqn.params)]
 
 
+def _is_log_of_two(x: Node) -> bool:
+    wanted = math.log(2)
+    if x.op == "log":
+        x, wanted = x.args[0], 2
+    while x.op == "convert":
+        (x,) = x.args
+    return x.op == "constant" and bool(x.param == np.asarray(wanted).astype(x.dtype))
+
+
 def _elementwise(name: str, args: list[Node], dtype: np.dtype, params: Any) -> Node:
     match name:
         case "convert_element_type":
@@ -127,7 +167,11 @@ def _elementwise(name: str, args: list[Node], dtype: np.dtype, params: Any) -> N
         case "fma" | "fmuladd":
             return args[0] * args[1] + args[2]
         case "log2":
-            return nodes.apply("log", args[0]) / float(np.log(2))
+            return powers.log2(args[0])
+        case "div" if args[0].op == "log" and _is_log_of_two(args[1]):  # Older JAX's `log2`.
+            return powers.log2(args[0].args[0])
+        case "nan_unless_zero":
+            return nodes.select(nodes.apply("eq", args[0], 0), args[0], np.nan)
         case "clamp":
             return nodes.apply("min", nodes.apply("max", args[1], args[0]), args[2])
         case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:

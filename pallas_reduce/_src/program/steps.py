@@ -38,8 +38,10 @@ def cut(graph: Graph) -> list[Step]:
 
     def add(role: Role, outputs: Sequence[Output], defines: Sequence[Node]) -> None:
         name = graph.name if role is Role.FINISH else f"{graph.name}_{role.value}"
-        part = Graph(name, (), tuple(outputs), graph.is_backward).rewritten(replace=merged)
-        inputs = tuple(x for x in available if x in part.nodes)
+        part = dataclasses.replace(graph, name=name, outputs=tuple(outputs))
+        part = part.rewritten(replace=merged)
+        needed = set(part.nodes)
+        inputs = tuple(x for x in available if x in needed)
         steps.append(Step(role, dataclasses.replace(part, inputs=inputs), tuple(defines)))
         available.extend(defines)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -36,7 +39,10 @@ _REDUCTIONS = {
 }
 # Anything else, such as `cumsum` or a slice, would be silently wrong on a tile of the row.
 _ALLOWED = {*RELABELS, *ELEMENTWISE, *_REDUCTIONS}
-_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum"}
+_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "nan_unless_zero", "reduce_sum"}
+# Compiling takes minutes from here on.
+_TOO_MANY_OPERATIONS = 50_000
+_OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "eval_jaxpr", "jit", "remat2"}
 
 
@@ -47,6 +53,10 @@ def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:
         return None
     inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     return inner if hasattr(inner, "consts") else ClosedJaxpr(inner, ())
+
+
+def has_custom_rule(eqn: compat.Equation) -> bool:
+    return eqn.primitive.name == "custom_jvp_call" or compat.is_high(eqn)
 
 
 def _objection(eqn: compat.Equation, length: Any) -> str | None:
@@ -78,7 +88,10 @@ def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     """A JAX reduction in terms of `fold`, with 16-bit floats accumulated in float32."""
     name, result = eqn.primitive.name, eqn.outvars[0].aval
     x = jnp.asarray(args[0])
-    if name == "dot_general":
+    if name == "dot_general" and result.dtype == dtypes.BOOL:
+        name, x = "reduce_or", x & jnp.asarray(args[1])
+        axes = eqn.params["dimension_numbers"][0][0]
+    elif name == "dot_general":
         wide = dtypes.widen_float(result.dtype)
         x = x.astype(wide) * jnp.asarray(args[1]).astype(wide)
         axes = eqn.params["dimension_numbers"][0][0]
@@ -87,6 +100,7 @@ def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     if axes and name in ("reduce_sum", "dot_general"):
         x = lax.reduce_sum(x, (0,))
     elif axes and name in ("argmax", "argmin"):
+        x = x.astype(dtypes.INT32) if x.dtype == dtypes.BOOL else x
         x = fold(_REDUCTIONS[name], x, positions(x))[1]
     elif axes:
         x = fold(_REDUCTIONS[name], x)[0]
@@ -116,12 +130,55 @@ def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> compat.Jaxpr:
         return jax.make_jaxpr(fn)(*structs)
 
 
+def trace_within_limit(fn: Callable[..., Any], avals: Sequence[Any], name: str) -> compat.Jaxpr:
+    """Like `trace`, for a user's function. A loop that unrolls without end is cut short."""
+    count = itertools.count(1)
+
+    def refuse_if_large(operations: int) -> None:
+        if operations >= _TOO_MANY_OPERATIONS:
+            raise ValueError(
+                f"{name}: the function has {_TOO_MANY_OPERATIONS:,} operations or more, which is"
+                " too many for one kernel. Python loops inside it are unrolled. Split it into several"
+                " fused functions, or loop around it with jax.lax.scan."
+            )
+
+    def watched(*args: Any) -> Any:
+        compat.watch_equations(lambda: refuse_if_large(next(count)))
+        return fn(*args)
+
+    closed = trace(watched, avals)
+    refuse_if_large(_operations(closed, {}))
+    return closed
+
+
+def _operations(closed: compat.Jaxpr, known: dict[Any, int]) -> int:
+    """How many there are once calls are inlined. A function that is called again is read once."""
+    if closed.jaxpr not in known:
+        callees = map(_callee, closed.jaxpr.eqns)
+        known[closed.jaxpr] = sum(1 if f is None else _operations(f, known) for f in callees)
+    return known[closed.jaxpr]
+
+
+def has_64_bits(closed: compat.Jaxpr) -> bool:
+    jaxpr = closed.jaxpr
+    variables = [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
+    if any(getattr(v.aval, "dtype", None) in _OF_64_BITS for v in variables):
+        return True
+    return any(has_64_bits(f) for f in map(_callee, jaxpr.eqns) if f is not None)
+
+
+def precision(is_wide: bool) -> AbstractContextManager[Any]:
+    """For work on a program with 64-bit values, outside the `jax.enable_x64` block that made it."""
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
 def inline(nested: compat.Jaxpr, name: str, length: Any, *, keep_rules: bool) -> compat.Jaxpr:
     """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `keep_rules`."""
     if not keep_rules:
         nested = compat.expand_high(nested)
     _check(nested, name, length)
-    return trace(lambda *args: jaxprs.call(nested, args, _inliner(keep_rules)), nested.in_avals)
+    with precision(has_64_bits(nested)):
+        return trace(lambda *args: jaxprs.call(nested, args, _inliner(keep_rules)), nested.in_avals)
 
 
 def extract(closed: compat.Jaxpr, given: Sequence[Any], wanted: Sequence[Any]) -> compat.Jaxpr:
@@ -130,4 +187,5 @@ def extract(closed: compat.Jaxpr, given: Sequence[Any], wanted: Sequence[Any]) -
     def part(*args: Any) -> list[Any]:
         return jaxprs.evaluate(closed, dict(zip(given, args, strict=True)), wanted)
 
-    return trace(part, [v.aval for v in given])
+    with precision(has_64_bits(closed)):
+        return trace(part, [v.aval for v in given])

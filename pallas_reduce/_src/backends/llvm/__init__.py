@@ -14,15 +14,21 @@ from jax import Array
 from pallas_reduce._src.plan.cpu import CpuPlan
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.program import machine
+from pallas_reduce._src.program.graph import Graph
+
+
+def register() -> None:
+    """Registers the kernels' FFI target. Raises if this process cannot run generated code."""
+    from pallas_reduce._src.backends.llvm import registry
+
+    registry.register()
 
 
 @functools.cache
 def unavailable() -> str | None:
     """Why this process cannot run generated code. It warns about that once."""
     try:
-        from pallas_reduce._src.backends.llvm import compiler
-
-        compiler.check_host()
+        register()
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(
@@ -35,11 +41,11 @@ def unavailable() -> str | None:
     return None
 
 
-def slow_function(problem: Problem) -> str | None:
+def slow_function(graph: Graph) -> str | None:
     """A function of whole rows that has no vector code here."""
     from pallas_reduce._src.backends.llvm.vectors import is_vectorized
 
-    rows = (x for x in machine.for_registers(problem.graph).nodes if x.is_row)
+    rows = (x for x in machine.for_registers(graph).nodes if x.is_row)
     return next((x.op for x in rows if not is_vectorized(x)), None)
 
 

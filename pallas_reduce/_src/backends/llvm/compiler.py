@@ -1,23 +1,18 @@
-"""Compiling kernels in this process, and registering them as FFI targets."""
+"""From a kernel to LLVM IR, and from IR to machine code in this process."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import hashlib
+import itertools
 import platform
-import threading
 from typing import Any
 
-import jax
 from llvmlite import binding, ir
 
 from pallas_reduce._src.backends.llvm import handler
 from pallas_reduce._src.backends.llvm.kernel import Kernel, define_chunk
 
-_LOCK = threading.Lock()
-# By kernel key. XLA never lets go of a target, so the machine code stays for good.
-TARGETS: dict[Any, tuple[str, Any]] = {}
+_serial = itertools.count()
 
 
 @functools.cache
@@ -25,6 +20,16 @@ def _host() -> tuple[str, str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def check_host() -> None:
+    """Raises if this process cannot run generated code."""
+    if platform.system() not in ("Linux", "Darwin"):
+        raise RuntimeError(f"{platform.system()} is not supported")
+    needed = {"+avx2", "+fma", "+f16c"} <= set(_host()[1].split(","))
+    if not needed and platform.machine() not in ("aarch64", "arm64"):
+        raise RuntimeError("the processor has neither AVX2 nor NEON")
+    binding.check_jit_execution()
 
 
 def target_machine(triple: str | None = None, cpu: str = "", features: str = "") -> Any:
@@ -44,7 +49,8 @@ def build(kernel: Kernel) -> Any:
 
 
 def optimized(text: str, machine: Any) -> Any:
-    module = binding.parse_assembly(text)
+    # In a context of its own, since LLVM keeps types and constants for as long as that lives.
+    module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=1)
@@ -54,41 +60,22 @@ def optimized(text: str, machine: Any) -> Any:
     return module
 
 
-def _register(module: Any) -> tuple[str, Any]:
-    """The name depends on the code alone, so JAX's persistent cache finds it in a new process."""
-    text, machine = str(module), target_machine()
-    name = f"pallas_reduce_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-    for known in TARGETS.values():
-        if known[0] == name:
-            return known
-    engine = binding.create_mcjit_compiler(optimized(text, machine), machine)
+@functools.cache
+def _engine() -> tuple[Any, Any]:
+    """One engine holds all code. An engine and a target machine take about 1 MB."""
+    machine = target_machine()
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine), machine
+
+
+def load(text: str) -> int:
+    """Compiles a module, and returns the address of its handler. It is not safe for threads.
+
+    The code stays for good, since a late worker thread may outlive any call.
+    """
+    engine, machine = _engine()
+    module = optimized(text, machine)
+    symbol = f"pallas_reduce_{next(_serial)}"
+    module.get_function(handler.NAME).name = symbol
+    engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
-    address = ctypes.c_void_p(engine.get_function_address(handler.NAME))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
-    return name, engine
-
-
-def compiled(kernel: Kernel) -> tuple[str, Any]:
-    """The kernel's FFI target, and the engine that owns its code."""
-    with _LOCK:
-        if kernel.key not in TARGETS:
-            TARGETS[kernel.key] = _register(build(kernel))
-        return TARGETS[kernel.key]
-
-
-def check_host() -> None:
-    """Raises if this process cannot run generated code, by registering a handler with no work."""
-    if platform.system() not in ("Linux", "Darwin"):
-        raise RuntimeError(f"{platform.system()} is not supported")
-    needed = {"+avx2", "+fma", "+f16c"} <= set(_host()[1].split(","))
-    if not needed and platform.machine() not in ("aarch64", "arm64"):
-        raise RuntimeError("the processor has neither AVX2 nor NEON")
-    binding.check_jit_execution()
-    jax.devices("cpu")  # Until the device has started, XLA only queues registrations.
-    module = ir.Module()
-    signature = ir.FunctionType(ir.VoidType(), [ir.PointerType(), ir.IntType(64), ir.IntType(64)])
-    idle = ir.Function(module, signature, "chunk")
-    ir.IRBuilder(idle.append_basic_block()).ret_void()
-    handler.define_handler(module, idle, 1, 0)
-    with _LOCK:
-        TARGETS["idle"] = _register(module)
+    return engine.get_function_address(symbol)

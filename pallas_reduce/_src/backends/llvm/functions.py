@@ -13,8 +13,8 @@ from collections.abc import Callable
 import numpy as np
 
 from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
-from pallas_reduce._src.program import nodes
-from pallas_reduce._src.program.nodes import Node, apply, convert, polynomial, select
+from pallas_reduce._src.program import nodes, powers
+from pallas_reduce._src.program.nodes import Node, apply, polynomial, select
 
 # For float64, ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 2977044471 / 2**32, 1.9082149292705877e-10
@@ -74,13 +74,10 @@ def _tanh(x: Node) -> Node:
 
 def _log(x: Node) -> Node:
     info = np.finfo(x.dtype)
-    # x = 2**k * m, with m between the square roots of 1/2 and 2.
-    root = int(x.dtype.type(math.sqrt(0.5)).view(f"i{x.dtype.itemsize}"))
-    k = apply("shift_right_arithmetic", _bits(x) - root, info.nmant)
-    m = apply("bitcast", _bits(x) - apply("shift_left", k, info.nmant), dtype=x.dtype)
+    k, m = powers.split_exponent(x)
     s, terms = (m - 1) / (m + 1), 5 if x.dtype == FLOAT32 else 11
     log = s * polynomial(s * s, [2 / (2 * i + 1) for i in range(terms)])
-    log = convert(convert(k, np.dtype("int32")), x.dtype) * math.log(2) + log
+    log = k * math.log(2) + log
     special = select(x < 0, nodes.constant(np.nan, x.dtype), -np.inf)
     return select(x < float(info.tiny), special, select(x < np.inf, log, x))
 
@@ -119,7 +116,7 @@ def _erfc(x: Node) -> Node:
 
 _ANY_WIDTH: dict[str, Callable[[Node], Node]] = {
     "exp": _exp,
-    "exp2": lambda x: _exp(x * math.log(2)),
+    "exp2": powers.exp2,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

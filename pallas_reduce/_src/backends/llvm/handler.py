@@ -15,12 +15,12 @@ from pallas_reduce._src.backends.llvm import layout
 from pallas_reduce._src.backends.llvm.vectors import INDEX, POINTER, WORD, Builder, Value
 
 NAME = "handler"
-_NULL = POINTER(None)
+NULL = POINTER(None)
 # A job's 64-bit words. The buffers' addresses follow them.
 _CHUNKS, _WORKERS, _CLAIMED, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(9)
 
 
-def _pointer(b: Builder, base: Value, offset: int) -> Value:
+def pointer(b: Builder, base: Value, offset: int) -> Value:
     return b.load(b.at(base, offset), typ=POINTER)
 
 
@@ -37,12 +37,12 @@ def _is_last(b: Builder, job: Value, counter: int, total: Value) -> Value:
     return b.icmp_signed("==", b.add(_bump(b, job, counter), INDEX(1)), total)
 
 
-def _call_xla(b: Builder, api: Value, name: str, **fields: Value) -> tuple[Value, Value]:
+def call_xla(b: Builder, api: Value, name: str, **fields: Value) -> tuple[Value, Value]:
     """Returns the error, and the arguments, in which a function may leave a result."""
     structure = layout.ARGUMENTS[name]
     size = ctypes.sizeof(structure)
     arguments = b.reserve(INDEX, size // 8)
-    for field, value in {"struct_size": INDEX(size), "extension_start": _NULL, **fields}.items():
+    for field, value in {"struct_size": INDEX(size), "extension_start": NULL, **fields}.items():
         b.store(value, b.at(arguments, getattr(structure, field).offset))
     entry = b.at(api, getattr(layout.Api, f"XLA_FFI_{name}").offset)
     function = b.load(entry, typ=ir.FunctionType(POINTER, [POINTER]).as_pointer())
@@ -66,8 +66,8 @@ def _define_work(module: Any, chunk: Any) -> Any:
     with b.if_then(b.icmp_signed("<", number, chunks)):
         b.call(chunk, [b.at(job, _BUFFERS, 8), number, worker])
         with b.if_then(_is_last(b, job, _FINISHED, chunks)):
-            future = _pointer(b, job, 8 * _FUTURE)
-            _call_xla(b, _pointer(b, job, 8 * _API), "Future_SetAvailable", future=future)
+            future = pointer(b, job, 8 * _FUTURE)
+            call_xla(b, pointer(b, job, 8 * _API), "Future_SetAvailable", future=future)
         b.branch(claim)
     # A late helper outlives the call. It touches only the job, which the last one out frees.
     with b.if_then(_is_last(b, job, _LEFT, workers)):
@@ -76,18 +76,18 @@ def _define_work(module: Any, chunk: Any) -> Any:
     return function
 
 
-def _answer_handshake(b: Builder, frame: Value) -> None:
-    extension = _pointer(b, frame, layout.CallFrame.extension_start.offset)
-    with b.if_then(b.icmp_unsigned("!=", extension, _NULL)):
+def answer_handshake(b: Builder, frame: Value) -> None:
+    extension = pointer(b, frame, layout.CallFrame.extension_start.offset)
+    with b.if_then(b.icmp_unsigned("!=", extension, NULL)):
         kind = b.load(b.at(extension, layout.Extension.type.offset), typ=WORD)
         with b.if_then(b.icmp_signed("==", kind, WORD(layout.METADATA_EXTENSION))):
-            metadata = _pointer(b, extension, layout.MetadataExtension.metadata.offset)
+            metadata = pointer(b, extension, layout.MetadataExtension.metadata.offset)
             version = b.at(metadata, layout.Metadata.api_version.offset)
-            values = INDEX(ctypes.sizeof(layout.Version)), _NULL, *map(WORD, layout.VERSION)
+            values = INDEX(ctypes.sizeof(layout.Version)), NULL, *map(WORD, layout.VERSION)
             for (field, _), value in zip(layout.Version._fields_, values, strict=True):
                 b.store(value, b.at(version, getattr(layout.Version, field).offset))
             b.store(WORD(0), b.at(metadata, layout.Metadata.traits.offset))
-            b.ret(_NULL)
+            b.ret(NULL)
 
 
 def define_handler(module: Any, chunk: Any, operands: int, results: int) -> None:
@@ -95,42 +95,39 @@ def define_handler(module: Any, chunk: Any, operands: int, results: int) -> None
     work = _define_work(module, chunk)
     function = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), NAME)
     b, (frame,) = Builder(function), function.args
-    _answer_handshake(b, frame)
 
     addresses = []
     for offset, count in (
         (layout.CallFrame.args.offset + layout.Args.args.offset, operands),
         (layout.CallFrame.rets.offset + layout.Rets.rets.offset, results),
     ):
-        buffers = [_pointer(b, _pointer(b, frame, offset), 8 * i) for i in range(count)]
-        addresses += [_pointer(b, buffer, layout.Buffer.data.offset) for buffer in buffers]
+        buffers = [pointer(b, pointer(b, frame, offset), 8 * i) for i in range(count)]
+        addresses += [pointer(b, buffer, layout.Buffer.data.offset) for buffer in buffers]
     chunks, workers = _word(b, addresses[0], _CHUNKS), _word(b, addresses[0], _WORKERS)
 
     with b.if_then(b.icmp_signed(">", workers, INDEX(1))):
         job = b.external("calloc", POINTER, [INDEX(_BUFFERS + len(addresses)), INDEX(8)])
-        with b.if_then(b.icmp_unsigned("!=", job, _NULL)):
+        with b.if_then(b.icmp_unsigned("!=", job, NULL)):
             api, context = (
-                _pointer(b, frame, f.offset) for f in (layout.CallFrame.api, layout.CallFrame.ctx)
+                pointer(b, frame, f.offset) for f in (layout.CallFrame.api, layout.CallFrame.ctx)
             )
-            _, created = _call_xla(b, api, "Future_Create", future=_NULL)
-            future = _pointer(b, created, layout.ARGUMENTS["Future_Create"].future.offset)
+            _, created = call_xla(b, api, "Future_Create", future=NULL)
+            future = pointer(b, created, layout.ARGUMENTS["Future_Create"].future.offset)
             b.store(future, b.at(frame, layout.CallFrame.future.offset))
             words = {_CHUNKS: chunks, _WORKERS: workers, _API: api, _FUTURE: future}
             for slot, value in (words | dict(enumerate(addresses, _BUFFERS))).items():
                 b.store(value, b.at(job, slot, 8))
             with b.loop(1, workers):
-                error, _ = _call_xla(
-                    b, api, "ThreadPool_Schedule", ctx=context, task=work, data=job
-                )
-                with b.if_then(b.icmp_unsigned("!=", error, _NULL)):  # There is no pool.
-                    _call_xla(b, api, "Error_Destroy", error=error)
+                error, _ = call_xla(b, api, "ThreadPool_Schedule", ctx=context, task=work, data=job)
+                with b.if_then(b.icmp_unsigned("!=", error, NULL)):  # There is no pool.
+                    call_xla(b, api, "Error_Destroy", error=error)
                     _bump(b, job, _LEFT)
             b.call(work, [job])
-            b.ret(_NULL)
+            b.ret(NULL)
 
     alone = b.reserve(POINTER, len(addresses))
     for i, address in enumerate(addresses):
         b.store(address, b.at(alone, i, 8))
     with b.loop(0, chunks) as number:
         b.call(chunk, [alone, number, INDEX(0)])
-    b.ret(_NULL)
+    b.ret(NULL)

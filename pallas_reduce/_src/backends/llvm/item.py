@@ -11,7 +11,15 @@ import numpy as np
 from llvmlite import ir
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.llvm.vectors import INDEX, Builder, Value, index, paired, splat
+from pallas_reduce._src.backends.llvm.vectors import (
+    BYTE,
+    INDEX,
+    Builder,
+    Value,
+    index,
+    paired,
+    splat,
+)
 from pallas_reduce._src.plan.problem import Shape, strides
 from pallas_reduce._src.program import monoids, nodes
 from pallas_reduce._src.program.graph import Graph
@@ -29,6 +37,7 @@ class View:
     strides: dict[int, int]
     dtype: np.dtype
     is_summed: bool = False
+    errors: Value | None = None  # Where the rounding errors of a long sum add up, like `base`.
     is_streamed: bool = False  # Whether it has the full size, and so is not in the cache.
     is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
 
@@ -79,9 +88,36 @@ class Item:
         is_paired = self._is_paired(width) and not view.is_private
         if view.is_summed:
             x = b.pick(x, np.argsort(paired(width)).tolist()) if is_paired else x
-            x = b.operate("add", view.dtype, b.read(view.base, offset, view.dtype, width), x)
-        write = b.write_paired if is_paired and not view.is_summed else b.write
-        write(x, view.base, offset, view.dtype)
+            return self._add_to(view, offset, x)
+        return (b.write_paired if is_paired else b.write)(x, view.base, offset, view.dtype)
+
+    def _add_to(self, view: View, offset: Value, x: Value) -> None:
+        b, dtype, width = self.b, view.dtype, x.type.count
+        before = b.read(view.base, offset, dtype, width)
+        total = b.operate("add", dtype, before, x)
+        b.write(total, view.base, offset, dtype)
+        if view.errors is None:
+            return
+        # Knuth's two-sum gives exactly what the addition rounded away, or NaN if it is not finite.
+        taken = b.fsub(total, before)
+        lost = b.fadd(b.fsub(before, b.fsub(total, taken)), b.fsub(x, taken))
+        lost = b.select(b.fcmp_ordered("ord", lost, lost), lost, splat(0, dtype, width))
+        b.write(b.fadd(b.read(view.errors, offset, dtype, width), lost), view.errors, offset, dtype)
+
+    def clear(self, view: View) -> None:
+        """Zeroes the part of a summed result that this item adds to."""
+        b, size = self.b, view.dtype.itemsize
+        length = self.extents[self.last] if view.strides[self.last] else 1
+        with self.nested([d for d in self.extents if view.strides[d] and d != self.last]) as at:
+            offset = self.offset(view.start, view.strides, at)
+            for base in (view.base, view.errors) if view.errors else (view.base,):
+                arguments = [
+                    b.at(base, offset, size),
+                    BYTE(0),
+                    INDEX(length * size),
+                    ir.IntType(1)(0),
+                ]
+                b.external("llvm.memset.p0.i64", ir.VoidType(), arguments)
 
     def identity(self, monoid: monoids.Monoid, dtype: np.dtype, width: int) -> Value:
         return splat(monoid.identity(dtype)[0], dtype, width)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from pallas_reduce._src.backends import pieces
-from pallas_reduce._src.backends.llvm import compiler
+from pallas_reduce._src.backends.llvm import registry
 from pallas_reduce._src.backends.llvm.kernel import Kernel
 from pallas_reduce._src.plan.cpu import CpuPlan, plan_for_cpu
 from pallas_reduce._src.plan.problem import Problem
@@ -46,8 +46,10 @@ def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     table = np.array(list(kernel.table(workers).values()), np.int64).view(np.int32)
     scratch = jax.ShapeDtypeStruct((workers * kernel.scratch_bytes,), np.uint8)
     aliases = {i + 1: j for i, j in kernel.problem.in_place.items()}
-    target, types = compiler.compiled(kernel)[0], [*kernel.results, scratch]
-    *results, _ = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(table, *operands)
+    call = jax.ffi.ffi_call(
+        registry.TARGET, [*kernel.results, scratch], input_output_aliases=aliases
+    )
+    *results, _ = call(table, *operands, **registry.attributes_of(kernel))
     return [
         _add_partials(graph.name, result, y.dtype) if summed else result
         for result, y, summed in zip(results, graph.outputs, kernel.problem.summed, strict=True)

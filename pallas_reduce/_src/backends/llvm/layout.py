@@ -12,6 +12,10 @@ from typing import Any
 # The oldest version that every supported jaxlib accepts.
 VERSION = (0, 3)
 METADATA_EXTENSION = 1
+INSTANTIATE_STAGE = 0
+SCALAR_ATTRIBUTE = 3
+STRING_ATTRIBUTE = 4
+INTERNAL_ERROR = 13
 STRUCTURES: dict[str, Any] = {}
 
 
@@ -29,6 +33,8 @@ Extension = _structure("InternalExtension", struct_size=c_size_t, type=c_int, ne
 MetadataExtension = _structure("Metadata_Extension", extension_base=Extension, metadata=c_void_p)
 Metadata = _structure("Metadata", struct_size=c_size_t, api_version=Version, traits=c_uint32)
 Buffer = _extensible("Buffer", dtype=c_int, data=c_void_p)
+ByteSpan = _structure("ByteSpan", ptr=c_void_p, len=c_size_t)
+Scalar = _structure("Scalar", dtype=c_int, value=c_void_p)
 Args = _extensible("Args", size=c_int64, types=c_void_p, args=c_void_p)
 Rets = _extensible("Rets", size=c_int64, types=c_void_p, rets=c_void_p)
 Attrs = _extensible("Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=c_void_p)
@@ -51,7 +57,7 @@ Api = _extensible(
     internal_api=c_void_p,
     **{f"XLA_FFI_{name}": c_void_p for name in _FUNCTIONS},
 )
-# The arguments of the functions that the handler calls. All of their fields are pointers.
+# The arguments of the functions that the handler calls.
 ARGUMENTS = {
     name: _extensible(f"{name}_Args", **dict.fromkeys(fields.split(), c_void_p))
     for name, fields in {
@@ -61,3 +67,4 @@ ARGUMENTS = {
         "Future_SetAvailable": "future",
     }.items()
 }
+ARGUMENTS["Error_Create"] = _extensible("Error_Create_Args", message=c_void_p, errc=c_int)

@@ -97,6 +97,8 @@ class Builder(ir.IRBuilder):
         self.entry = ir.IRBuilder(function.append_basic_block("entry"))
         super().__init__(function.append_basic_block("start"))
         self.entry.position_before(self.entry.branch(self.block))
+        # The factors of each product that a sum may take unrounded.
+        self._factors: dict[Value, Sequence[Value]] = {}
 
     def reserve(self, kind: Any, count: int = 1) -> Value:
         """Stack memory. LLVM turns it into registers where it can."""
@@ -241,17 +243,28 @@ class Builder(ir.IRBuilder):
             result = self.insert_element(result, value, lane)
         return result
 
+    def _fused(self, op: str, a: Value, b: Value) -> Value:
+        """Spelled out, since LLVM would choose what to fuse anew in each kernel."""
+        if b in self._factors:
+            x, y = self._factors[b]
+            terms = [self.fneg(x) if op == "sub" else x, y, a]
+        else:
+            terms = [*self._factors[a], self.fneg(b) if op == "sub" else b]
+        return self.external(f"llvm.fma.{_mangled(a.type)}", a.type, terms)
+
     def operate(self, op: str, dtype: np.dtype, *args: Value, fuses: bool = False) -> Value:
         """An operation on values of `dtype`. A product that `fuses` may join a sum."""
         kind = {"f": 0, "i": 1}.get(dtype.kind, 2)
         if op in _COMPARISONS:
             floats = self.fcmp_unordered if op == "ne" else self.fcmp_ordered
             return (floats, self.icmp_signed, self.icmp_unsigned)[kind](_COMPARISONS[op], *args)
+        if op in ("add", "sub") and any(x in self._factors for x in args):
+            return self._fused(op, *args)
         if op in _INSTRUCTIONS:
-            fuses = kind == 0 and (fuses or op in ("add", "sub"))
-            return getattr(self, _INSTRUCTIONS[op][kind])(
-                *args, **({"flags": ["contract"]} if fuses else {})
-            )
+            result = getattr(self, _INSTRUCTIONS[op][kind])(*args)
+            if fuses and op == "mul" and dtype.kind == "f":
+                self._factors[result] = args
+            return result
         if op in _INTRINSICS:
             return self.external(
                 f"llvm.{_INTRINSICS[op][kind]}.{_mangled(args[0].type)}", args[0].type, args

@@ -140,7 +140,7 @@ _ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "sub": (arith.subf, arith.subi, arith.subi),
     "mul": (arith.mulf, arith.muli, arith.muli),
     "div": (arith.divf, arith.divsi, arith.divui),
-    "rem": (arith.remf, arith.remsi, arith.remui),
+    "rem": (None, arith.remsi, arith.remui),
     "max": (arith.maximumf, arith.maxsi, arith.maxui),
     "min": (arith.minimumf, arith.minsi, arith.minui),
     "and": (arith.andi,) * 3,
@@ -211,6 +211,19 @@ def _fused(op: str, a: Value, b: Value) -> Value:
     return Value(a.dtype, llvm.intr_fma(x.mlir, y.mlir, rest.mlir))
 
 
+def _call_libdevice(name: str, args: Sequence[Value]) -> Value:
+    """For a function that Mosaic's passes would not send to NVIDIA's library by themselves."""
+    kind = mlir_type(args[0].dtype)
+    module = ir.InsertionPoint.current.block.owner
+    while module.name != "builtin.module":
+        module = module.parent
+    if name not in ir.SymbolTable(module):
+        signature = ir.Type.parse(f"!llvm.func<{kind} ({', '.join(str(kind) for _ in args)})>")
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+    return Value(args[0].dtype, llvm.call(kind, [x.mlir for x in args], [], [], callee=name))
+
+
 def apply(op: str, *operands: Operand) -> Value:
     """An elementwise operation. Python numbers take the dtype of the first value."""
     dtype = next(x.dtype for x in operands if isinstance(x, Value))
@@ -226,6 +239,8 @@ def apply(op: str, *operands: Operand) -> Value:
     if dtype == FLOAT32 and op in _FLOAT32:
         names = ", ".join(f"${i}" for i in range(len(args) + 1))
         return ptx(f"{_FLOAT32[op]}.f32 {names};", args, [dtype], pure=True)[0]
+    if op == "rem" and dtype.kind == "f":
+        return _call_libdevice("__nv_fmodf" if dtype == FLOAT32 else "__nv_fmod", args)
     op = op.removeprefix("quick_")
     emit = _LIBRARY.get(op) or _ARITHMETIC[op]["fiub".index(dtype.kind) if dtype != BOOL else 2]
     return Value(dtype, emit(*(x.mlir for x in args)))

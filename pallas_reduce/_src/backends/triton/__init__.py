@@ -16,6 +16,7 @@ from pallas_reduce._src.backends import pieces
 from pallas_reduce._src.backends.buffers import add_partials
 from pallas_reduce._src.backends.triton.plan import TritonPlan, plan_for_triton
 from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.program.graph import Graph
 
 # Pallas-Triton has no lowering for these.
 _MISSING = frozenset({"erf", "erfc", "round_even"})
@@ -32,10 +33,12 @@ def unavailable() -> str | None:
     return None
 
 
-def objection(problem: Problem) -> str | None:
-    if problem.size > _MOST_ELEMENTS:
+def objection(graph: Graph, size: int) -> str | None:
+    if size > _MOST_ELEMENTS:
         return "its 32-bit offsets cannot address so many elements"
-    for x in problem.graph.nodes:
+    for x in graph.nodes:
+        if x.op == "rem" and x.dtype == dtypes.FLOAT64:
+            return "its remainder of float64 values is not exact"
         if x.op in _MISSING or dtypes.bits(x.dtype) < 8:
             return f"it has no '{x.op}' of {x.dtype.name} values"
     return None

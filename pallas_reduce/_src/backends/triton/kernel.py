@@ -61,7 +61,7 @@ def _digits(flat: Array, dims: Sequence[int], shape: Shape) -> dict[int, Array]:
 class _Program:
     def __init__(self, kernel: Kernel, refs: Sequence[Any]) -> None:
         self.kernel, self.problem, self.plan = kernel, kernel.problem, kernel.plan
-        self.graph = machine.for_registers(self.problem.graph)
+        self.graph = tiles.with_settled_values(machine.for_registers(self.problem.graph))
         count = len(self.graph.inputs)
         self.operands = dict(
             zip(self.graph.inputs, zip(refs, self.problem.operands, strict=False), strict=True)
@@ -137,7 +137,7 @@ class _Program:
             state = state if self.chunks == 1 else tiles.merge(stage, before, state)
             return [jnp.broadcast_to(x, column) for x in state]
 
-        start = [jnp.full(column, x.param.item(), x.dtype) for x in monoids.identity_of(stage)]
+        start = [tiles.constant(x, column) for x in monoids.identity_of(stage)]
         env.update(zip(fields, self._sweep(visit, start), strict=True))
 
     def _rows(self, at: dict[int, Array], rows: Array, sums: list[Array]) -> list[Array]:

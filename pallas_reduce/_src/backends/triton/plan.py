@@ -15,6 +15,8 @@ _COLUMNS, _TALLEST_TILE, _COLUMN_PIECE = 32, 256, 1024
 _SMALLEST_TILE, _VALUES_PER_WARP, _MOST_WARPS = 1024, 1024, 16
 # Programs that share a sum over rows: about two for each multiprocessor of a large GPU.
 _PARTS = 256
+# The most tiles that a program adds up one after another, which bounds the rounding error.
+_SUMMED_STEPS = 512
 OPTIONS = {"warps": (1, 2, 4, 8, 16), "rows": (1, 2, 4, 8, 16, 32, 64)}
 
 
@@ -36,7 +38,8 @@ class TritonPlan:
         """The partial sums over the looped dimensions."""
         looped = problem.count(problem.looped)
         others = problem.size // problem.length // looped * self.pieces(problem)
-        return min(max(_PARTS // others, 1), cdiv(looped, self.rows))
+        tiles = cdiv(looped, self.rows)
+        return min(max(_PARTS // others, cdiv(tiles, _SUMMED_STEPS)), tiles)
 
     def __str__(self) -> str:
         return f"tiles of {self.rows} x {self.width} on {self.warps} warps"

@@ -9,10 +9,28 @@ from jax import Array, lax
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import xla
-from pallas_reduce._src.program import monoids, nodes
+from pallas_reduce._src.program import monoids, nodes, strictness
+from pallas_reduce._src.program.graph import Graph
 from pallas_reduce._src.program.nodes import Node
 
 Environment = dict[Node, Array]
+
+
+def with_settled_values(graph: Graph) -> Graph:
+    """Triton fuses products into sums by itself, which a strict graph must not allow."""
+    exposed = strictness.exposed(graph)
+
+    def settle(x: Node, args: list[Node]) -> Node:
+        new = nodes.rebuild(x, args)
+        return nodes.apply("settle", new) if x in exposed else new
+
+    return graph.rewritten(settle)
+
+
+def constant(x: Node, shape: tuple[int, ...]) -> Array:
+    if x.dtype == dtypes.UINT64:  # Pallas can only write a 64-bit constant that is signed.
+        return lax.bitcast_convert_type(jnp.full(shape, x.param.view("i8").item(), "i8"), x.dtype)
+    return jnp.full(shape, x.param.item(), x.dtype)
 
 
 def _combine(op: str, a: Array, b: Array) -> Array:
@@ -46,6 +64,8 @@ def _elementwise(x: Node, args: Sequence[Array]) -> Array:
             return args[0].astype(x.param).astype(x.dtype)
         case "bitcast":
             return lax.bitcast_convert_type(args[0], x.dtype)
+        case "settle":
+            return xla.settled(args[0])
         case "max" | "min":
             return _combine(x.op, *args)
         case "neg":  # Triton subtracts from zero, which loses the sign of a zero.
@@ -60,7 +80,7 @@ def evaluate(roots: Sequence[Node], env: Environment, shape: tuple[int, ...]) ->
             continue
         args = [env[arg] for arg in x.args]
         if x.op == "constant":
-            env[x] = jnp.full((1, 1), x.param.item(), x.dtype)
+            env[x] = constant(x, (1, 1))
         elif x.op == "fold":
             env[x] = _reduce(x.param, jnp.broadcast_to(args[0], shape))
         else:

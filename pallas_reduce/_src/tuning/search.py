@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import pathlib
-import statistics
+import stat
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,11 +23,10 @@ from pallas_reduce._src.backends.choice import Choice, Target
 from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.tables import Settings
+from pallas_reduce._src.tuning import bounds, timing
+from pallas_reduce._src.tuning.timing import Runnable
 
-Runnable = Callable[[], Sequence[Array]]
-# A winner must be faster by this share, and by this many standard errors.
-_LEAST_GAIN, _STANDARD_ERRORS = 0.03, 3
-_SCREENING_ROUNDS, _DECIDING_ROUNDS, _SAMPLE_SECONDS = 7, 25, 0.002
+_SCREENING_ROUNDS, _DECIDING_ROUNDS = 7, 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,47 +55,12 @@ def _operands(problem: Problem, *, signed: bool) -> list[Array]:
 
 
 def _compile(
-    problem: Problem, chosen: Choice, target: Target, operands: Sequence[Array]
+    problem: Problem, chosen: Choice, target: Target, copies: Sequence[Sequence[Array]]
 ) -> Runnable:
     with compat.unchecked_types(), compat.without_triton_notice():
-        run = jax.jit(functools.partial(choice.execute, problem, chosen, target))
-        return functools.partial(run.lower(operands).compile(), operands)
-
-
-@jax.jit
-def _agree(got: Sequence[Array], want: Sequence[Array]) -> Array:
-    def close(a: Array, b: Array) -> Array:
-        if not dtypes.is_float(a.dtype):
-            return jnp.all(a == b)
-        bound = {2: 4 * float(jnp.finfo(a.dtype).eps), 4: 1e-4, 8: 1e-11}[a.dtype.itemsize]
-        a, b = (x.astype(dtypes.widen_float(x.dtype)) for x in (a, b))
-        largest = jnp.max(jnp.where(jnp.isfinite(b), jnp.abs(b), 0))
-        return jnp.all(
-            (a == b) | (jnp.isnan(a) & jnp.isnan(b)) | (jnp.abs(a - b) <= bound * largest)
+        return timing.compile_over(
+            functools.partial(choice.execute, problem, chosen, target), copies
         )
-
-    return jnp.stack(list(map(close, got, want))).all()
-
-
-def _seconds(run: Runnable, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        results = run()
-    jax.block_until_ready(results)
-    return (time.perf_counter() - start) / calls
-
-
-def speedup(challenger: Runnable, holder: Runnable, rounds: int) -> float:
-    """How much faster the challenger is, or 1 if that is within the noise. The two take turns."""
-    calls = max(int(_SAMPLE_SECONDS / min(_seconds(holder, 1) for _ in range(3))), 1)
-    logs = []
-    for i in range(rounds):
-        times = {run: _seconds(run, calls) for run in (holder, challenger)[:: 1 if i % 2 else -1]}
-        logs.append(float(np.log(times[holder] / times[challenger])))
-    gain = statistics.median(logs)
-    # The median's standard error, from the median absolute deviation.
-    error = 1.86 * statistics.median(abs(x - gain) for x in logs) / rounds**0.5
-    return float(np.exp(gain)) if gain > max(_LEAST_GAIN, _STANDARD_ERRORS * error) else 1.0
 
 
 def variations(settings: Settings) -> Iterator[Settings]:
@@ -113,11 +77,16 @@ class _Search:
         self.problem, self.target = problem, target
         reference = Choice("xla", "")
         for signed in (True, False):  # A program with a logarithm may need positive rows.
-            self.operands = _operands(problem, signed=signed)
-            self.want = _compile(problem, reference, target, self.operands)()
-            if all(np.isfinite(np.asarray(y).astype("f4")).all() for y in self.want):
+            operands = _operands(problem, signed=signed)
+            (plain,) = _compile(problem, reference, target, [operands])()
+            if all(np.isfinite(np.asarray(y).astype("f4")).all() for y in plain):
                 break
-        self.default = self.leader = _compile(problem, default, target, self.operands)
+        self.keeps_bounds = bounds.judge_for(problem, operands, plain)
+        # A CPU's operands are often in its cache in real programs too.
+        self.copies = timing.copies_of(
+            operands, 0 if target.platform == "cpu" else timing.GPU_BYTES
+        )
+        self.default = self.leader = _compile(problem, default, target, self.copies)
         self.best: Settings | None = None
         self.seen = {(default.backend, default.plan)}
         self.rejected: list[str] = []
@@ -132,8 +101,8 @@ class _Search:
             return False
         self.seen.add((candidate.backend, candidate.plan))
         try:
-            run = _compile(self.problem, candidate, self.target, self.operands)
-            fault = None if _agree(run(), self.want) else "gave a wrong result"
+            run = _compile(self.problem, candidate, self.target, self.copies)
+            fault = None if self.keeps_bounds(run()[0]) else "gave a wrong result"
         except Exception as error:  # Compilers raise all kinds.
             fault = f"failed with {type(error).__name__}: {error}"
         if fault:
@@ -143,7 +112,7 @@ class _Search:
             )
             warnings.warn(f"pallas_reduce: {self.rejected[-1]}", RuntimeWarning, stacklevel=2)
             return False
-        leads = speedup(run, self.leader, _SCREENING_ROUNDS) > 1
+        leads = timing.speedup(run, self.leader, _SCREENING_ROUNDS) > 1
         if leads:
             self.best, self.leader = settings, run
         return leads
@@ -160,7 +129,7 @@ class _Search:
 
     def decide(self) -> Tuned:
         """Measures the leader afresh, as the best of many trials is partly the luckiest."""
-        gain = speedup(self.leader, self.default, _DECIDING_ROUNDS) if self.best else 1.0
+        gain = timing.speedup(self.leader, self.default, _DECIDING_ROUNDS) if self.best else 1.0
         plan, name = self.best if gain > 1 else None, self.problem.graph.name
         return Tuned(name, self.problem.shape, plan, gain, len(self.seen), tuple(self.rejected))
 
@@ -173,13 +142,29 @@ def _starts(key: tables.Key, default: Choice, backends: Sequence[str]) -> list[S
 
 
 def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
-    if not isinstance(budget, int | float) or not budget > 0:
+    if not isinstance(budget, int | float) or not 0 < budget < np.inf:
         raise ValueError(f"tune: budget must be a positive number of seconds, but is {budget!r}.")
     for settings in candidates or ():
         try:
             tables.check_settings(settings, choice.OPTIONS)
         except ValueError as error:
             raise ValueError(f"tune: among the candidates, {error}.") from None
+
+
+def _destination(path: str | os.PathLike[str] | None) -> pathlib.Path:
+    """Refuses now what could not be saved to after the search."""
+    if path is None:
+        return tables.default_path()
+    try:
+        destination = pathlib.Path(path).expanduser().absolute()
+        status = os.stat(destination)
+    except FileNotFoundError:
+        return destination
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"tune: path {os.fspath(path)!r} cannot be used: {error}") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"tune: path {os.fspath(path)!r} must name a file.")
+    return destination
 
 
 def tune(
@@ -193,8 +178,9 @@ def tune(
     """Times the valid plans of every call in `fn(*args)` on this device, and saves the winners.
 
     Only the arguments' shapes matter: each call runs on random data of its own. Pass a gradient to
-    tune backward calls too. A candidate is checked against XLA before it is timed, and replaces
-    the default only if it wins by more than the noise. JAX's caches are cleared afterwards.
+    tune backward calls too. A candidate must keep the documented bounds against float64, and
+    replaces the default only if it wins by more than the noise.
+    JAX's caches are cleared afterwards.
 
     Returns one record per distinct call, with the fields `name`, `plan` (None if the default
     stays), `speedup` and `rejected`.
@@ -212,13 +198,13 @@ def tune(
     from tqdm import tqdm
 
     _check(budget, candidates)
-    destination = (
-        tables.default_path() if path is None else pathlib.Path(path).expanduser().absolute()
-    )
+    destination = _destination(path)
     calls = {}
     for problem, requested, target in explain.calls_in(fn, args, None):
         default = choice.choose(problem, requested, target, tuned=False)
-        names = choice.OPTIONS if requested == "auto" else [requested]
+        # Kernels that must agree on the bits of a function cannot change their back end alone.
+        is_free = requested == "auto" and problem.graph.whole is None
+        names = choice.OPTIONS if is_free else [default.backend]
         backends = [name for name in names if not choice.objection(name, problem, target)]
         if problem.size and set(backends) != {"xla"} and not choice.is_matrix_product(problem):
             calls[tables.key_of(problem.collapsed(), target.device)] = (

@@ -1,0 +1,129 @@
+"""The whole program that is being lowered, as buffers and the equations that read them.
+
+Calls such as `jit` are inlined, and a reshape is the same buffer, as they are for XLA.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import Literal, jaxprs_in_params
+
+from pallas_reduce._src import compat
+
+_CALLS = frozenset(
+    """checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2
+    shard_map""".split()
+)
+_VIEWS = frozenset("broadcast_in_dim name pvary reshape squeeze stop_gradient".split())
+_CONTROL_FLOW = frozenset({"cond", "scan", "while"})
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """An array of the program, or of one run through a loop's body.
+
+    Attributes:
+      is_donated: whether it is an argument or a loop's carry, whose memory is free for a result.
+      heir: the result that must end up in that memory, or None if XLA may choose.
+      is_returned: whether it is a result of the program, or of the body that it belongs to.
+      is_heir: whether it must end up in the memory of a donated buffer.
+    """
+
+    aval: compat.Aval
+    producer: Use | None = None
+    readers: list[Use] = dataclasses.field(default_factory=list)
+    is_donated: bool = False
+    heir: Buffer | None = None
+    is_returned: bool = False
+    is_heir: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """The whole program, a loop's body or a branch."""
+
+    arguments: list[Buffer]
+    uses: list[Use]
+    results: list[Buffer]
+
+
+@dataclasses.dataclass(eq=False)
+class Use:
+    """One application of an equation. `position` is its place in its body."""
+
+    eqn: compat.Equation
+    position: int
+    operands: list[Buffer]
+    results: list[Buffer] = dataclasses.field(default_factory=list)
+    bodies: list[Body] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+
+def _is_view(eqn: compat.Equation) -> bool:
+    if (
+        eqn.primitive.name not in _VIEWS
+        or eqn.primitive.name == "reshape"
+        and eqn.params["dimensions"]
+    ):
+        return False
+    return eqn.invars[0].aval.size == eqn.outvars[0].aval.size
+
+
+def _carries(eqn: compat.Equation, inner: Any) -> dict[int, int]:
+    """For a loop's body, the result that takes the place of each carried argument."""
+    if eqn.primitive.name == "scan":
+        first, count = compat.scan_carry(eqn)
+    elif eqn.primitive.name == "while" and inner is eqn.params["body_jaxpr"].jaxpr:
+        first, count = eqn.params["body_nconsts"], len(inner.outvars)
+    else:
+        return {}
+    return {first + i: i for i in range(count)}
+
+
+def _inline(jaxpr: Any, arguments: Sequence[Buffer], uses: list[Use]) -> list[Buffer]:
+    """Appends the jaxpr's equations to `uses`, and returns its results."""
+    buffers = {v: Buffer(v.aval) for v in jaxpr.constvars}
+    buffers.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atom: Any) -> Buffer:
+        return Buffer(atom.aval) if isinstance(atom, Literal) else buffers[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        inner = list(jaxprs_in_params(eqn.params))
+        is_call = eqn.primitive.name in _CALLS and len(inner) == 1
+        if is_call and len(inner[0].invars) == len(operands):
+            results = _inline(inner[0], operands, uses)
+        elif _is_view(eqn):
+            results = operands[:1]
+        else:
+            use = Use(eqn, len(uses), operands)
+            uses.append(use)
+            for operand in operands:
+                operand.readers.append(use)
+            results = use.results = [Buffer(v.aval, use) for v in eqn.outvars]
+            if eqn.primitive.name in _CONTROL_FLOW:
+                use.bodies = [body_of(branch, _carries(eqn, branch)) for branch in inner]
+        buffers.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def body_of(jaxpr: Any, donated: Mapping[int, int | None]) -> Body:
+    """`donated` maps the index of an argument to that of its heir, if it has one."""
+    arguments = [Buffer(v.aval) for v in jaxpr.invars]
+    uses: list[Use] = []
+    results = _inline(jaxpr, arguments, uses)
+    for result in results:
+        result.is_returned = True
+    for i, j in donated.items():
+        arguments[i].is_donated = True
+        if j is not None:
+            arguments[i].heir = results[j]
+            results[j].is_heir = True
+    return Body(arguments, uses, results)

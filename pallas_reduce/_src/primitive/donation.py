@@ -1,0 +1,92 @@
+"""Which operand a kernel should overwrite with its result.
+
+XLA keeps results right whatever is chosen here, but pays for a wrong choice with a full copy: where
+an overwritten operand is still needed, and where a donated one is not overwritten.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+
+# XLA never fuses these into their neighbours, so each has its own memory and its own time.
+_UNFUSED = ("row_map", "dot_general")
+
+
+def _depends_on(use: Use, earlier: set[Use]) -> bool:
+    """Whether all of `earlier` must have run before `use` can."""
+    first = min((other.position for other in earlier), default=use.position)
+    reached: set[Use] = set()
+    pending = [use]
+    while pending and not earlier <= reached:
+        for operand in pending.pop().operands:
+            producer = operand.producer
+            if producer and producer.position >= first and producer not in reached:
+                reached.add(producer)
+                pending.append(producer)
+    return earlier <= reached
+
+
+def _dies_in(operand: Buffer, use: Use) -> bool:
+    is_temporary = operand.producer is not None and operand.producer.name in _UNFUSED
+    if operand.is_returned or not (operand.is_donated or is_temporary):
+        return False
+    others = set(operand.readers) - {use}
+    if use.operands.count(operand) > 1 or any(other.name != "row_map" for other in others):
+        return False
+    return all(other.position < use.position for other in others) and _depends_on(use, others)
+
+
+def _candidates(use: Use) -> dict[int, Buffer]:
+    """Each operand that dies in a call, with the result that `Problem.in_place` would put there."""
+    if use.name != "row_map":
+        return {}
+    full = use.eqn.params["space"].shape
+    first_of_dtype: dict[object, Buffer] = {}
+    for v, result in zip(use.eqn.outvars, use.results, strict=True):
+        if v.aval.shape == full:
+            first_of_dtype.setdefault(v.aval.dtype, result)
+    return {
+        i: first_of_dtype[v.aval.dtype]
+        for i, (v, operand) in enumerate(zip(use.eqn.invars, use.operands, strict=True))
+        if v.aval.shape == full and v.aval.dtype in first_of_dtype and _dies_in(operand, use)
+    }
+
+
+def _chain_to_heir(donated: Buffer, candidates: dict[Use, dict[int, Buffer]]) -> dict[Use, int]:
+    """The calls that, each in place, turn a donated buffer into its heir. There may be none."""
+    chain: dict[Use, int] = {}
+    buffer = donated
+    while buffer.readers:
+        last = buffer.readers[-1]
+        index = last.operands.index(buffer)
+        if index not in candidates[last]:
+            return {}
+        chain[last] = index
+        buffer = candidates[last][index]
+    ends_well = buffer is donated.heir or (donated.heir is None and buffer.is_returned)
+    return chain if ends_well else {}
+
+
+def overwritten_operands(body: Body) -> Iterator[tuple[Use, int | None]]:
+    """Every call in a body, with the index of the operand that it should overwrite."""
+    candidates = {use: _candidates(use) for use in body.uses}
+    chosen: dict[Use, int] = {}
+    for argument in body.arguments:
+        if argument.is_donated:
+            chain = _chain_to_heir(argument, candidates)
+            if chosen.keys().isdisjoint(chain):
+                chosen.update(chain)
+    xla_picks_heirs = any(x.is_donated and x.heir is None for x in body.arguments)
+    for use in body.uses:
+        for index, result in candidates[use].items():
+            # An heir lies in donated memory. The temporary would have to be made there too, while
+            # the donated values may still be needed.
+            may_be_heir = result.is_heir or (xla_picks_heirs and result.is_returned)
+            if not use.operands[index].is_donated and not may_be_heir:
+                chosen.setdefault(use, index)
+        if use.name == "row_map":
+            yield use, chosen.get(use)
+        for inner in use.bodies:
+            yield from overwritten_operands(inner)

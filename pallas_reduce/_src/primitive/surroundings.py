@@ -1,0 +1,62 @@
+"""What the program around a call means for the call's buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.primitive import alignment, dataflow, donation
+from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """Indices of operands and results. The default knows nothing, which costs only copies."""
+
+    overwritten: frozenset[int] = frozenset()
+    aligned_operands: frozenset[int] = frozenset()
+    aligned_results: frozenset[int] = frozenset()
+
+    def shared_with(self, other: Surroundings) -> Surroundings:
+        return Surroundings(
+            self.overwritten & other.overwritten,
+            self.aligned_operands & other.aligned_operands,
+            self.aligned_results & other.aligned_results,
+        )
+
+
+def _of_each_use(body: Body, *, on_gpu: bool) -> Iterator[tuple[Use, Surroundings]]:
+    sources: set[Buffer] = set()
+    targets: set[Buffer] = set()
+    if on_gpu:
+        alignment.unaligned_sources(body, sources)
+        alignment.unaligned_targets(body, targets)
+    for use, index in donation.overwritten_operands(body):
+        surroundings = Surroundings(
+            overwritten=frozenset(() if index is None else [index]),
+            aligned_operands=frozenset(i for i, x in enumerate(use.operands) if x not in sources),
+            aligned_results=frozenset(i for i, y in enumerate(use.results) if y not in targets),
+        )
+        yield use, surroundings
+
+
+def _of_each_call(ctx: Any) -> dict[Call, Surroundings]:
+    """JAX lowers equal calls once, so each gets what holds wherever it is used."""
+    jaxpr = compat.program_being_lowered()
+    if jaxpr is None:
+        return {}
+    body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr))
+    found: dict[Call, Surroundings] = {}
+    for use, surroundings in _of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",)):
+        call = Call(**use.eqn.params)
+        found[call] = surroundings.shared_with(found.get(call, surroundings))
+    return found
+
+
+def surroundings_of(ctx: Any, call: Call) -> Surroundings:
+    if compat.is_export(ctx):  # It will become part of a program that does not exist yet.
+        return Surroundings()
+    return compat.once_per_module(ctx, _of_each_call).get(call, Surroundings())
