@@ -3,7 +3,7 @@ PYTHON := $(VENV)/bin/python
 # `make gpu` installs nothing: it uses a Python that already has JAX for CUDA.
 GPU_PYTHON ?= python3
 
-.PHONY: demo test lint docs static gpu
+.PHONY: demo test lint docs static gpu gpu-benchmark gpu-torch rehearse
 
 demo: $(VENV)/base
 	$(PYTHON) -m examples.demo
@@ -23,10 +23,21 @@ docs: $(VENV)/base
 static: $(VENV)/development
 	$(PYTHON) -m benchmarks static
 
-# Each part runs whether or not the other fails, and together they stay under 8 minutes.
+# Each of the next three ends within 10 minutes. Here each part runs even if the other fails.
 gpu:
-	$(GPU_PYTHON) -m tests.hardware; tests=$$?; \
-	timeout 250 $(GPU_PYTHON) -m benchmarks --seconds 0.05 --limit 220 && exit $$tests
+	$(GPU_PYTHON) -m tests.hardware --limit 300; tests=$$?; \
+	timeout 270 $(GPU_PYTHON) -m benchmarks --seconds 0.05 --limit 210 && exit $$tests
+
+gpu-benchmark:
+	timeout 570 $(GPU_PYTHON) -m benchmarks --seconds 0.2 --limit 500
+
+gpu-torch:
+	timeout 570 $(GPU_PYTHON) -m benchmarks --seconds 0.2 --limit 480 --torch-compile \
+	  --only '^(softmax|layer_norm|rms_norm|cross_entropy) bfloat16\[\d+, (4096|131072)\]$$'
+
+rehearse: $(VENV)/development
+	$(PYTHON) -m tests.hardware --rehearse
+	$(PYTHON) -m benchmarks rehearse
 
 $(VENV)/base: pyproject.toml
 	.ci/venv $(VENV) 3.12 -e .

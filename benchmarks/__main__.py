@@ -9,6 +9,7 @@ import os
 import pathlib
 import re
 import sys
+import time
 
 # With glibc's defaults, large temporaries are faulted in at every call, which flatters whoever has
 # fewer of them. These keep freed memory, and must be set before the process starts.
@@ -22,8 +23,9 @@ _WARM_ALLOCATOR = {
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
-        "mode", nargs="?", default="timed", choices=["timed", "static", "plot"],
-        help="time on this device (default), count for an H100, or redraw a saved run",
+        "mode", nargs="?", default="timed", choices=["timed", "static", "plot", "rehearse"],
+        help="time on this device (default), count for an H100, redraw a saved run, or time the"
+        " compilation of the GPU's cases for an H100",
     )  # fmt: skip
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument(
@@ -37,6 +39,7 @@ def _parse() -> argparse.Namespace:
         "--limit", type=float, default=3600, help="start no case after this many seconds"
     )
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--torch-compile", action="store_true", help="add that peer, on a GPU")
     parser.add_argument(
         "--gpu-cases", type=int, metavar="BYTES", help="the GPU's cases at this size, on any device"
     )
@@ -47,7 +50,7 @@ def _timed(args: argparse.Namespace, saved: pathlib.Path) -> int:
     import jax
 
     import pallas_reduce as pr
-    from benchmarks import timed
+    from benchmarks import peers, timed
 
     cases = timed.cpu_cases() if jax.default_backend() == "cpu" else timed.gpu_cases()
     cases = timed.gpu_cases(args.gpu_cases) if args.gpu_cases else cases
@@ -55,12 +58,35 @@ def _timed(args: argparse.Namespace, saved: pathlib.Path) -> int:
     if not chosen:
         sys.exit(f"--only: no case matches {args.only!r}")
     args.out.mkdir(parents=True, exist_ok=True)
+    rivals = peers.Peers(torch_compile=args.torch_compile)
     with pr.use_backend(args.backend):
         report = timed.run(
-            chosen, args.seconds, args.limit, lambda r: saved.write_text(json.dumps(r))
+            chosen, args.seconds, args.limit, lambda r: saved.write_text(json.dumps(r)), rivals
         )
+    for name, reason in rivals.left_out.items():
+        print(f"Left out {name}: {reason}")
     print(f"Wrote {saved}: {len(report['failed'])} failed, {len(report['not_run'])} not run.")
     return 1 if report["failed"] else 0
+
+
+def _rehearse(args: argparse.Namespace) -> int:
+    """Compiles as a run on a GPU does, which is most of that run's time."""
+    from benchmarks import timed
+    from tests.ptx import offline
+
+    start, cases = time.monotonic(), timed.gpu_cases()
+    for i, case in enumerate((c for c in cases if re.search(args.only, str(c))), 1):
+        with offline.with_the_wheels_tools():
+            prepared = timed.compile_all([case], offline.lower_for)[case]
+        if isinstance(prepared, Exception):
+            raise prepared
+        for _, futures in prepared:
+            if "mosaic_gpu" not in futures["ours"].result().as_text():
+                sys.exit(f"{case} has no kernel")
+            for future in futures.values():
+                future.result()
+        print(f"[{time.monotonic() - start:3.0f} s] compiled {i}: {case}", flush=True)
+    return 0
 
 
 def main() -> int:
@@ -70,6 +96,9 @@ def main() -> int:
         from benchmarks import static
 
         return static.main([args.only])
+    if args.mode == "rehearse":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        return _rehearse(args)
     saved = args.out / "timed.json"
     if args.mode == "timed":
         if not _WARM_ALLOCATOR.keys() <= os.environ.keys():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,14 +17,22 @@ from benchmarks.workloads import with_gradients
 Thunk = Callable[[], Any]
 # torch.compile takes seconds for each shape, so it gets only these row lengths.
 _COMPILED_LENGTHS = (4096, 131072)
+_IN_TORCH = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
 
 
-@functools.cache
-def _optional(name: str) -> Any:
+class Missing(Exception):
+    """A peer has this operation, but cannot run here."""
+
+
+def _need(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        return None
+        raise Missing(f"{name} does not import") from None
+
+
+def _on_gpu() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 def wait(result: Any) -> None:
@@ -33,48 +42,46 @@ def wait(result: Any) -> None:
     jax.block_until_ready(result)
 
 
-def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thunk] | None:
-    torch, length = _optional("torch"), args[backward].shape[-1]
-    on_gpu = jax.default_backend() != "cpu"
-    if torch is None or (on_gpu and length not in _COMPILED_LENGTHS):
+def _tensor(x: jax.Array) -> Any:
+    torch = _need("torch")
+    dtype = torch.int64 if x.dtype == np.int32 else getattr(torch, x.dtype.name)
+    return torch.from_dlpack(x).to(dtype, copy=True)
+
+
+def as_jax(arrays: Sequence[Any]) -> list[jax.Array]:
+    wait(arrays)
+    return [x if isinstance(x, jax.Array) else jax.dlpack.from_dlpack(x) for x in arrays]
+
+
+def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
+    length = args[backward].shape[-1]
+    if op not in _IN_TORCH or (_on_gpu() and length not in _COMPILED_LENGTHS):
         return None
+    torch = _need("torch")
     functional = torch.nn.functional
     fn = {
         "softmax": lambda x: functional.softmax(x, -1),
         "layer_norm": lambda x, w, b: functional.layer_norm(x, (length,), w, b, 1e-6),
         "rms_norm": lambda x, w: functional.rms_norm(x, (length,), w, 1e-6),
         "cross_entropy": lambda x, y: functional.cross_entropy(x.float(), y, reduction="none"),
-    }.get(op)
-    if fn is None:
-        return None
-    if on_gpu:
+    }[op]
+    if _on_gpu():
         torch.compiler.reset()
         fn = torch.compile(fn, dynamic=False)
-
-    def tensor(x: jax.Array) -> Any:
-        dtype = torch.int64 if x.dtype == np.int32 else getattr(torch, x.dtype.name)
-        return torch.from_dlpack(x).to(dtype, copy=True)
-
-    tensors = list(map(tensor, args))
-    name = "torch.compile" if on_gpu else "torch"
+    tensors = list(map(_tensor, args))
     if not backward:
-        return name, lambda: fn(*tensors)
+        return lambda: fn(*tensors)
     cotangent, *operands = tensors
     moving = [x.requires_grad_() for x in operands if x.is_floating_point()]
-    return name, lambda: torch.autograd.grad(fn(*operands), moving, cotangent)
+    return lambda: torch.autograd.grad(fn(*operands), moving, cotangent)
 
 
-def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thunk] | None:
+def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
     """JAX shipped these Triton kernels up to 0.11. The norms take rank 3 and need an offset."""
-    module = _optional(f"jax.experimental.pallas.ops.gpu.{op}")
-    too_long = args[backward].shape[-1] > 16384
-    if (
-        module is None
-        or jax.default_backend() == "cpu"
-        or too_long
-        or (op == "softmax" and backward)
-    ):
+    has_it = op in ("layer_norm", "rms_norm") or (op == "softmax" and not backward)
+    if not has_it or args[backward].shape[-1] > 16384:
         return None
+    module = _need(f"jax.experimental.pallas.ops.gpu.{op}")
 
     def fn(x: jax.Array, *weights: jax.Array) -> jax.Array:
         if op == "softmax":
@@ -82,32 +89,46 @@ def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str
         offset = weights[1] if weights[1:] else jax.numpy.zeros_like(weights[0])
         return getattr(module, op)(x[None], weights[0], offset, eps=1e-6)[0]
 
-    return "pallas.ops", functools.partial(jax.jit(with_gradients(fn) if backward else fn), *args)
+    return functools.partial(jax.jit(with_gradients(fn) if backward else fn), *args)
 
 
-def _by_hand(op: str, args: Sequence[jax.Array], backward: bool) -> tuple[str, Thunk] | None:
-    kernels = None if jax.default_backend() == "cpu" else _optional("benchmarks.triton_kernels")
-    if (
-        kernels is None
-        or op not in ("softmax", "layer_norm")
-        or args[backward].shape[-1] > kernels.LONGEST
-    ):
+def _by_hand(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
+    """Launched through jax_triton where there is one, and else through torch."""
+    if op not in ("softmax", "layer_norm"):
         return None
-    return "hand-written", functools.partial(
-        jax.jit(getattr(kernels, op)), *args[backward:], *args[:backward]
-    )
+    _need("triton")
+    from benchmarks import triton_kernels
+
+    if args[backward].shape[-1] > triton_kernels.LONGEST:
+        return None
+    fn, ordered = getattr(triton_kernels, op), [*args[backward:], *args[:backward]]
+    if importlib.util.find_spec("jax_triton"):
+        return functools.partial(jax.jit(fn), *ordered)
+    return functools.partial(fn, *map(_tensor, ordered))
 
 
-def contenders(op: str, axis: int, args: Sequence[jax.Array], backward: bool) -> dict[str, Thunk]:
-    thunks = {}
-    for peer in (_torch, _old_pallas, _by_hand) if axis == -1 else ():
-        try:
-            if found := peer(op, args, backward):
-                wait(found[1]())
-                thunks[found[0]] = found[1]
-        except Exception as error:  # A peer's failure is no reason to lose our own figures.
-            print(
-                f"  left out {peer.__name__[1:]}: {type(error).__name__}: {error}"[:300],
-                file=sys.stderr,
-            )
-    return thunks
+class Peers:
+    """The peers for this device. `left_out` says why one is missing from some case."""
+
+    def __init__(self, *, torch_compile: bool) -> None:
+        self.left_out: dict[str, str] = {}
+        self.builders = {"torch": _torch}
+        if _on_gpu():
+            self.builders = {"pallas.ops": _old_pallas, "hand-written": _by_hand}
+            if torch_compile:
+                self.builders["torch.compile"] = _torch
+            else:
+                self.left_out["torch.compile"] = "it compiles slowly, and needs --torch-compile"
+
+    def contenders(
+        self, op: str, axis: int, args: Sequence[jax.Array], backward: bool
+    ) -> dict[str, Thunk]:
+        thunks = {}
+        for name, build in self.builders.items() if axis == -1 else ():
+            try:
+                if thunk := build(op, args, backward):
+                    wait(thunk())
+                    thunks[name] = thunk
+            except Exception as error:  # A peer's failure is no reason to lose our own figures.
+                self.left_out[name] = f"{type(error).__name__}: {error}"[:300]
+        return thunks

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_reduce as pr
-from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of, with_gradients
+from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of
 from pallas_reduce._src.backends import mosaic
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
 from pallas_reduce._src.plan.hardware import GPUS, KIB
@@ -174,7 +174,7 @@ def _programs(case: Case, fn: Function) -> Iterator[tuple[Function, list[Any]]]:
     forward = functools.partial(fn, case.axis)
     yield forward, operands
     if case.backward and workload.has_gradient:
-        yield with_gradients(forward), [jax.eval_shape(forward, *operands), *operands]
+        yield workload.with_gradients(forward), [jax.eval_shape(forward, *operands), *operands]
 
 
 def measure(case: Case) -> list[Figures]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import dataclasses
 import functools
 import random
@@ -16,12 +17,16 @@ import jax.numpy as jnp
 
 import pallas_reduce as pr
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, Shape, nbytes, rows_of, with_gradients
+from benchmarks.workloads import WORKLOADS, Shape, rows_of
 from pallas_reduce._src.plan.hardware import processor
 
 Thunk = Callable[[], Any]
 MAIN_OPS = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
 CPU_SHAPES = ((4096, 1024), (512, 8192), (64, 50257), (262144, 16))
+# Cases that are compiled side by side. Nothing is compiled while a case is timed.
+_BATCH = 6
+# A GPU moves a case in about 100 microseconds, so many calls must share one dispatch and one wait.
+_QUEUED_ON_A_GPU = 50
 _GPU_LENGTHS = (128, 1024, 4096, 4097, 16384, 32768, 50257, 131072, 262144)
 
 
@@ -38,17 +43,26 @@ class Case:
         )
 
 
-def gpu_cases(size: int = 256 * 2**20) -> Iterator[Case]:
-    """Far larger than the L2 cache. Each operation comes up early, in case time runs out."""
-    for op in WORKLOADS:
-        yield Case(op, rows_of(4096, jnp.bfloat16, size * (4 if "int" in op else 1)), "bfloat16")
-    for op in MAIN_OPS:
-        yield Case(op, (max(size // 2**21, 1), 256, 4096), "bfloat16", 1)
-        yield Case(op, rows_of(4096, jnp.float32, size), "float32")
-    for length in _GPU_LENGTHS:
-        ops = MAIN_OPS if length != 4096 else ()
-        yield from (Case(op, rows_of(length, jnp.bfloat16, size), "bfloat16") for op in ops)
-    yield from (Case(op, (1, size), "bfloat16") for op in ("sum", "softmax"))
+def gpu_cases(size: int = 256 * 2**20) -> list[Case]:
+    """Far larger than the L2 cache. In case time runs out, each schedule comes up first."""
+
+    def rows(op: str, length: int, dtype: str = "bfloat16") -> Case:
+        return Case(op, rows_of(length, jnp.dtype(dtype), size * (4 if "int" in op else 1)), dtype)
+
+    def columns(op: str) -> Case:
+        return Case(op, (max(size // 2**21, 1), 256, 4096), "bfloat16", 1)
+
+    def one_row(op: str) -> Case:
+        return Case(op, (1, size), "bfloat16")
+
+    cases = [rows("softmax", length) for length in (128, 4096, 131072, 2**20)]
+    cases += [one_row("softmax"), columns("softmax")]
+    cases += [rows("layer_norm", length) for length in (4096, 32768, 4097)]
+    cases += [rows("cross_entropy", 131072), rows("cross_entropy", 50257)]
+    cases += [rows(op, 4096) for op in sorted(WORKLOADS, key=lambda op: "gemv" not in op)]
+    cases += [rows(op, length) for length in reversed(_GPU_LENGTHS) for op in MAIN_OPS]
+    cases += [case for op in MAIN_OPS for case in (columns(op), rows(op, 4096, "float32"))]
+    return list(dict.fromkeys([*cases, one_row("sum")]))
 
 
 def cpu_cases() -> Iterator[Case]:
@@ -76,7 +90,6 @@ def _seconds(thunks: dict[str, Thunk], budget: float, calls: int) -> dict[str, f
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-@jax.jit
 def _disagreement(ours: Any, theirs: Any) -> jax.Array:
     """The largest difference in norm, over what two roundings and two orders of summing allow."""
 
@@ -88,84 +101,139 @@ def _disagreement(ours: Any, theirs: Any) -> jax.Array:
     return jnp.stack(list(map(ratio, jax.tree.leaves(ours), jax.tree.leaves(theirs)))).max()
 
 
-def measure(case: Case, budget: float) -> Iterator[dict[str, Any]]:
-    """One row of results for the forward pass, and one for forward + backward."""
-    workload, is_cpu = WORKLOADS[case.op], jax.default_backend() == "cpu"
-    operands = workload.random(case.shape, case.axis, jnp.dtype(case.dtype))
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One direction of one case. `programs` maps a role to a function and its arguments' types."""
+
+    case: Case
+    backward: bool
+    floor: int
+    programs: dict[str, tuple[Callable[..., Any], Sequence[Any]]]
+
+
+def trials(case: Case) -> Iterator[Trial]:
+    """The forward pass, and then forward + backward."""
+    workload, dtype = WORKLOADS[case.op], jnp.dtype(case.dtype)
+    operands = workload.operands(case.shape, case.axis, dtype)
     ours, plain = (functools.partial(fn, case.axis) for fn in (workload.ours, workload.plain))
     result = jax.eval_shape(ours, *operands)
-    floor = nbytes((operands, result))
-    for backward in (False, True)[: 1 + workload.has_gradient]:
-        args = operands
+
+    def draw(floor: int, backward: bool) -> tuple[list[Any], jax.Array]:
+        """The arguments, and an array whose copy moves the floor's bytes."""
+        key, args = jax.random.key(9), workload.random(case.shape, case.axis, dtype)
         if backward:
-            ours, plain = with_gradients(ours), with_gradients(plain)
-            cotangent = jax.tree.map(
-                lambda y: jax.random.normal(jax.random.key(9), y.shape, y.dtype), result
-            )
-            # The backward pass reads the cotangent and one saved array, and writes one gradient.
-            args, floor = [cotangent, *operands], floor + nbytes(result) + 2 * nbytes(operands[0])
-        half = jax.random.bits(jax.random.key(0), (floor // 8,), "uint32")
-        thunks: dict[str, Thunk] = {
-            "ours": functools.partial(jax.jit(ours), *args),
-            "xla": functools.partial(jax.jit(plain), *args),
-            "copy": functools.partial(jax.jit(jnp.invert), half),
+            args.insert(0, jax.tree.map(lambda y: jax.random.normal(key, y.shape, y.dtype), result))
+        return args, jax.random.bits(key, (floor // 8,), "uint32")
+
+    for backward in (False, True)[: 1 + workload.has_gradient]:
+        if backward:
+            ours, plain = workload.with_gradients(ours), workload.with_gradients(plain)
+        floor = workload.floor(operands, result, backward=backward)
+        arguments = functools.partial(draw, floor, backward)
+        args, half = jax.eval_shape(arguments)
+        programs = {
+            "draw": (arguments, []),
+            "ours": (ours, args),
+            "xla": (plain, args),
+            "copy": (jnp.invert, [half]),
+            "compare": (_disagreement, [jax.eval_shape(plain, *args)] * 2),
         }
-        disagreement = float(_disagreement(thunks["ours"](), thunks["xla"]()))
-        if not disagreement <= 1:
-            raise AssertionError(
-                f"the results differ from plain JAX's, by {disagreement:.3g} bounds"
-            )
-        thunks |= peers.contenders(case.op, case.axis, args, backward)
-        if (
-            "hand-written" in thunks
-            and not _disagreement(thunks["hand-written"](), thunks["xla"]()) <= 1
-        ):
+        yield Trial(case, backward, floor, programs)
+
+
+def _lower_here(fn: Callable[..., Any], *args: Any) -> Any:
+    return jax.jit(fn).lower(*args)
+
+
+def compile_all(cases: Sequence[Case], lower: Callable[..., Any] = _lower_here) -> dict[Case, Any]:
+    """Maps a case to its trials, each with its executables as futures, or else to an exception.
+
+    Lowering holds Python's lock, but the compilers run side by side.
+    """
+    prepared: dict[Case, Any] = {}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+
+        def started(trial: Trial) -> dict[str, concurrent.futures.Future[Any]]:
+            programs = trial.programs.items()
+            return {role: pool.submit(lower(fn, *args).compile) for role, (fn, args) in programs}
+
+        for case in cases:
+            try:
+                prepared[case] = [(trial, started(trial)) for trial in trials(case)]
+            except Exception as error:  # It is reported when the case's turn comes.
+                prepared[case] = error
+    return prepared
+
+
+def measure(
+    trial: Trial, compiled: dict[str, Any], budget: float, rivals: peers.Peers
+) -> dict[str, Any]:
+    """One row of results."""
+    case, (args, half) = trial.case, compiled["draw"]()
+    thunks: dict[str, Thunk] = {
+        "ours": functools.partial(compiled["ours"], *args),
+        "xla": functools.partial(compiled["xla"], *args),
+        "copy": functools.partial(compiled["copy"], half),
+    }
+    disagreement = float(compiled["compare"](thunks["ours"](), thunks["xla"]()))
+    if not disagreement <= 1:
+        raise AssertionError(f"the results differ from plain JAX's, by {disagreement:.3g} bounds")
+    thunks |= rivals.contenders(case.op, case.axis, args, trial.backward)
+    if "hand-written" in thunks:
+        theirs = peers.as_jax(thunks["hand-written"]())
+        if not _disagreement(theirs, thunks["xla"]()) <= 1:
             raise AssertionError("the hand-written kernel's results differ from plain JAX's")
-        records = pr.explain(ours, *args)
-        yield dataclasses.asdict(case) | {
-            "direction": "forward + backward" if backward else "forward",
-            "ran_as": [f"{r.backend} {r.schedule or ''}".strip() for r in records],
-            "floor_bytes": floor,
-            "seconds": _seconds(thunks, budget, calls=1 if is_cpu else 10),
-        }
+    records = pr.explain(trial.programs["ours"][0], *args)
+    calls = 1 if jax.default_backend() == "cpu" else _QUEUED_ON_A_GPU
+    return dataclasses.asdict(case) | {
+        "direction": "forward + backward" if trial.backward else "forward",
+        "ran_as": [f"{r.backend} {r.schedule or ''}".strip() for r in records],
+        "floor_bytes": trial.floor,
+        "seconds": _seconds(thunks, budget, calls),
+    }
+
+
+def _describe(row: dict[str, Any]) -> str:
+    ours = row["seconds"]["ours"]
+    ratios = [f"{t / ours:.2f}x {name}" for name, t in row["seconds"].items() if name != "ours"]
+    return ", ".join([f"{row['direction']}: {row['floor_bytes'] / ours / 1e9:.1f} GB/s", *ratios])
 
 
 def run(
-    cases: Sequence[Case], budget: float, limit: float, save: Callable[[dict[str, Any]], None]
+    cases: Sequence[Case],
+    budget: float,
+    limit: float,
+    save: Callable[[dict[str, Any]], None],
+    rivals: peers.Peers,
 ) -> dict[str, Any]:
     """Saves after each case, and starts none after `limit` seconds."""
     device, start = jax.devices()[0], time.monotonic()
-    hardware = processor() if device.platform == "cpu" else device.device_kind
     report: dict[str, Any] = {
-        "hardware": hardware,
+        "hardware": processor() if device.platform == "cpu" else device.device_kind,
         "jax": jax.__version__,
         "rows": [],
         "failed": [],
-        "not_run": [],
+        "not_run": list(map(str, cases)),
+        "left_out": rivals.left_out,
     }
-    for i, case in enumerate(cases, 1):
+    prepared: dict[Case, Any] = {}
+    for i, case in enumerate(cases):
         if time.monotonic() - start > limit:
-            report["not_run"].append(str(case))
-            continue
+            break
+        if case not in prepared:
+            prepared = compile_all(cases[i : i + _BATCH])
+        report["not_run"].remove(str(case))
+        progress = f"[{i + 1}/{len(cases)}]"
         try:
-            for row in measure(case, budget):
-                report["rows"].append(row)
-                ours = row["seconds"]["ours"]
-                ratios = (
-                    f"{t / ours:.2f}x {name}"
-                    for name, t in row["seconds"].items()
-                    if name != "ours"
-                )
-                speed = f"{row['floor_bytes'] / ours / 1e9:.1f} GB/s"
-                print(
-                    f"[{i}/{len(cases)}] {case}, {row['direction']}: {speed}",
-                    *ratios,
-                    sep=", ",
-                    flush=True,
-                )
+            if isinstance(prepared[case], Exception):
+                raise prepared[case]
+            for trial, futures in prepared[case]:
+                compiled = {role: future.result() for role, future in futures.items()}
+                report["rows"].append(measure(trial, compiled, budget, rivals))
+                print(f"{progress} {case}, {_describe(report['rows'][-1])}", flush=True)
         except Exception as error:  # One broken case must not cost the others.
             report["failed"].append(f"{case}: {type(error).__name__}: {error}")
-            print(f"[{i}/{len(cases)}] FAILED {report['failed'][-1]}", file=sys.stderr, flush=True)
+            print(f"{progress} FAILED {report['failed'][-1]}", file=sys.stderr, flush=True)
         save(report)
     save(report)
     return report

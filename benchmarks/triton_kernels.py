@@ -1,13 +1,12 @@
 """Softmax and layer norm by hand in plain Triton, to show what this library's generality costs.
 
-One program holds one whole row. They need the `peers` extra.
+One program holds one whole row. The functions take JAX arrays, which needs the `peers` extra, or
+torch tensors.
 """
 
-import functools
 from typing import Any
 
 import jax
-import jax_triton
 import triton
 import triton.language as tl
 from jax import Array
@@ -93,26 +92,34 @@ def _layer_norm_backward(
 
 
 def _call(kernel: Any, *args: Array, results: list[Any], grid: int = 0, **constants: Any) -> Any:
-    rows, length = args[0].shape
+    """Each of `results` is a shape for float32 values, or None for an array like the first."""
+    (rows, length), x = args[0].shape, args[0]
     width = triton.next_power_of_2(length)
-    # With no GPU to ask, compile for an H100.
-    target = {"compute_capability": 90} if jax.default_backend() == "cpu" else {}
-    call = functools.partial(jax_triton.triton_call, kernel=kernel, out_shape=results, **target)
-    warps = min(max(width // 512, 1), 16)
-    return call(*args, grid=(grid or rows,), num_warps=warps, N=length, WIDTH=width, **constants)
+    constants |= dict(num_warps=min(max(width // 512, 1), 16), N=length, WIDTH=width)
+    if not isinstance(x, jax.Array):
+        import torch
 
+        outputs = [
+            x.new_empty(s, dtype=torch.float32) if s else x.new_empty(x.shape) for s in results
+        ]
+        kernel[(grid or rows,)](*args, *outputs, **constants)
+        return outputs
 
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    import jax_triton
+
+    if jax.default_backend() == "cpu":  # With no GPU to ask, compile for an H100.
+        constants["compute_capability"] = 90
+    types = [jax.ShapeDtypeStruct(s or x.shape, "float32" if s else x.dtype) for s in results]
+    return jax_triton.triton_call(
+        *args, kernel=kernel, out_shape=types, grid=(grid or rows,), **constants
+    )
 
 
 def softmax(x: Array, cotangent: Array | None = None) -> list[Array]:
     """The result, and with a cotangent the gradient too."""
-    (y,) = _call(_softmax, x, results=[_like(x)])
+    (y,) = _call(_softmax, x, results=[None])
     return (
-        [y]
-        if cotangent is None
-        else [y, *_call(_softmax_backward, y, cotangent, results=[_like(x)])]
+        [y] if cotangent is None else [y, *_call(_softmax_backward, y, cotangent, results=[None])]
     )
 
 
@@ -121,13 +128,12 @@ def layer_norm(
 ) -> list[Array]:
     """The result, and with a cotangent the three gradients too."""
     (rows, length), parts = x.shape, min(len(x), _PARTS)
-    y, stats = _call(
-        _layer_norm, x, scale, offset, results=[_like(x), jax.ShapeDtypeStruct((rows, 2), "f4")]
-    )
+    y, stats = _call(_layer_norm, x, scale, offset, results=[None, (rows, 2)])
     if cotangent is None:
         return [y]
-    results = [_like(x), jax.ShapeDtypeStruct((parts, 2, length), "f4")]
+    results = [None, (parts, 2, length)]
     dx, sums = _call(
         _layer_norm_backward, x, scale, stats, cotangent, results=results, grid=parts, M=rows
     )
-    return [y, dx, *sums.sum(0).astype(scale.dtype)]
+    totals = sums.sum(0)
+    return [y, dx, *(totals.astype(x.dtype) if isinstance(x, jax.Array) else totals.to(x.dtype))]

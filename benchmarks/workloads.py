@@ -22,18 +22,36 @@ _GROUP = 128
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`ours` and `plain` take the axis, then the operands that `kinds` lists."""
+    """`ours` and `plain` take the axis, then the operands that `kinds` lists.
+
+    `reads_saved` says whether the backward pass must read a saved array of the first one's size.
+    """
 
     ours: Function
     plain: Function
     kinds: Sequence[str] = ("x",)
     has_gradient: bool = True
+    reads_saved: bool = True
+
+    def with_gradients(self, fn: Function) -> Function:
+        """A residual's gradient equals that of `x`. Returning both would only add a copy."""
+        return with_gradients(fn, without=[i for i, k in enumerate(self.kinds) if k == "residual"])
+
+    def floor(self, operands: Sequence[Any], result: Any, *, backward: bool) -> int:
+        """The bytes that no implementation can avoid, forward alone or with the backward pass."""
+        forward = nbytes((operands, result))
+        if not backward:
+            return forward
+        cotangent, gradient = nbytes(result), nbytes(operands[0])
+        saved = gradient if self.reads_saved else 0
+        return forward + cotangent + saved + gradient
 
     def operands(self, shape: Shape, axis: int, dtype: Any) -> list[Struct]:
         rows = tuple(size for d, size in enumerate(shape) if d != axis % len(shape))
         types = {
             "x": Struct(shape, dtype),
             "positive": Struct(shape, dtype),
+            "residual": Struct(shape, dtype),
             "weight": Struct((shape[axis],), dtype),
             "labels": Struct(rows, jnp.int32),
             "int8": Struct(shape, jnp.int8),
@@ -56,12 +74,13 @@ class Workload:
         return arrays
 
 
-def with_gradients(fn: Function) -> Function:
+def with_gradients(fn: Function, without: Sequence[int] = ()) -> Function:
     """Maps (cotangent, *operands) to the result and the gradients of the float operands."""
 
     def both(cotangent: Any, *operands: Array) -> Any:
         result, pull = jax.vjp(fn, *operands)
-        return result, [g for g in pull(cotangent) if g.dtype != jax.dtypes.float0]
+        gradients = (g for i, g in enumerate(pull(cotangent)) if i not in without)
+        return result, [g for g in gradients if g.dtype != jax.dtypes.float0]
 
     return both
 
@@ -121,8 +140,8 @@ def _gemv(_: int, w: Array, x: Array, scales: Array | None = None) -> Array:
     return jnp.matmul(w, x, precision="highest", preferred_element_type="float32").astype(x.dtype)
 
 
-def _unary(name: str, plain: Function, kind: str = "x", has_gradient: bool = True) -> Workload:
-    return Workload(lambda axis, x: getattr(pr, name)(x, axis), plain, (kind,), has_gradient)
+def _unary(name: str, plain: Function, kind: str = "x", **options: bool) -> Workload:
+    return Workload(lambda axis, x: getattr(pr, name)(x, axis), plain, (kind,), **options)
 
 
 def _norm(name: str, plain: Function, *kinds: str) -> Workload:
@@ -144,13 +163,17 @@ WORKLOADS = {
     "mean_normalize": _unary(
         "mean_normalize", _in_float32(lambda x, a: x / x.mean(a, keepdims=True)), "positive"
     ),
-    "center": _unary("center", _in_float32(_centered)),
+    "center": _unary("center", _in_float32(_centered), reads_saved=False),
     "layer_norm": _norm("layer_norm", _layer_norm, "weight", "weight"),
     "rms_norm": _norm("rms_norm", _rms_norm, "weight"),
-    "add_layer_norm": _norm("add_layer_norm", _with_residual(_layer_norm), "x", "weight", "weight"),
-    "add_rms_norm": _norm("add_rms_norm", _with_residual(_rms_norm), "x", "weight"),
+    "add_layer_norm": _norm(
+        "add_layer_norm", _with_residual(_layer_norm), "residual", "weight", "weight"
+    ),
+    "add_rms_norm": _norm("add_rms_norm", _with_residual(_rms_norm), "residual", "weight"),
     "cross_entropy": _norm("cross_entropy", _cross_entropy, "labels"),
-    **{name: _unary(name, _in_float32(getattr(jnp, name))) for name in ("sum", "max", "var")},
+    "sum": _unary("sum", _in_float32(jnp.sum), reads_saved=False),
+    "max": _unary("max", _in_float32(jnp.max)),
+    "var": _unary("var", _in_float32(jnp.var)),
     "argmax": _unary("argmax", lambda axis, x: jnp.argmax(x, axis), has_gradient=False),
     "gemv": _product("x", "weight"),
     "gemv_int8": _product("int8", "weight", "scales"),

@@ -1,5 +1,7 @@
 """A user's own functions of a row."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,6 +128,30 @@ class FuseTest(parameterized.TestCase):
         self.assertEqual(fused(2.0, 1, x, W).dtype, jnp.bfloat16)
         self.assertEqual(seen, [jnp.float32])
         self.assertEqual(pr.fuse(jnp.sum, out_dtype="float32")(x).dtype, jnp.float32)
+
+    def test_rounding_a_float32_loss_warns_once(self):
+        x, labels = X.astype(jnp.bfloat16), np.zeros((3, 1), "i4")
+        loss = pr.fuse(lambda x, label: pr.cross_entropy(x, label))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            results = [loss(x, labels), loss(x[:2], labels[:2]), jax.jit(loss)(x, labels)]
+        self.assertEqual([y.dtype for y in results], [jnp.bfloat16] * 3)
+        (warning,) = caught
+        self.assertIn("out_dtype", str(warning.message))
+        self.assertEqual(warning.filename, __file__)
+
+    def test_other_roundings_do_not_warn(self):
+        x, label = X.astype(jnp.bfloat16), np.int32(0)
+        with warnings.catch_warnings(action="error"):
+            for fn in (jnp.sum, pr.softmax, pr.logsumexp, jnp.argmax):
+                pr.fuse(fn)(x)
+            pr.fuse(pr.cross_entropy)(X, label)
+            for dtype in ("float32", "bfloat16"):
+                self.assertEqual(pr.fuse(pr.cross_entropy, out_dtype=dtype)(x, label).dtype, dtype)
+
+    @parameterized.parameters(BACKENDS)
+    def test_a_dot_of_bools(self, backend):
+        with on(backend):
+            assert_same_bits(pr.fuse(jnp.dot)(X > 1.5, G > 0), ((X > 1.5) & (G > 0)).any(-1))
 
     def test_axes(self):
         x = normal(0, 2, 3, 4)

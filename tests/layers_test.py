@@ -12,7 +12,7 @@ from flax import linen, nnx
 import pallas_reduce as pr
 import pallas_reduce.equinox
 import pallas_reduce.flax
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_same_bits, normal
 
 X = normal(0, 2, 3, 4, 8)
 MASK = normal(1, *X.shape) > -1
@@ -27,6 +27,12 @@ FLAX_CASES = [
     ("RMSNorm", dict(reduction_axes=[-2, -1]), X, MASK),
     ("GroupNorm", dict(num_groups=2), X, MASK),
     ("GroupNorm", dict(num_groups=None, group_size=2), X.astype(BF16), None),
+]
+# Of Flax's own layers, only Linen's take these.
+OTHER_MASKS = [
+    ("LayerNorm", {}, X, MASK.astype("i4")),
+    ("RMSNorm", {}, X, MASK.astype("u1")),
+    ("GroupNorm", dict(num_groups=2), X, MASK.astype("f4")),
 ]
 
 
@@ -52,7 +58,7 @@ class LayerTest(parameterized.TestCase):
         for a, b in zip(got, want, strict=True):
             assert_close(a, b, atol=unit * max(np.abs(np.float32(b)).max(), 1))
 
-    @parameterized.parameters(FLAX_CASES)
+    @parameterized.parameters(FLAX_CASES + OTHER_MASKS)
     def test_linen(self, name, options, x, mask):
         ours, theirs = (getattr(m, name)(**options) for m in (pr.flax.linen, linen))
         parameters = theirs.init(jax.random.key(0), x)
@@ -67,6 +73,17 @@ class LayerTest(parameterized.TestCase):
         )
         calls = [lambda p, x, g=graph: nnx.merge(g, p)(x, mask=mask) for graph, _ in (ours, theirs)]
         self.assert_alike(*calls, shaken(theirs[1]), jnp.asarray(x))
+
+    def test_parameters_serve_as_operands(self):
+        x, w = X[0, 0], X[1, 1, 1]
+        for call in (
+            lambda p: pr.layer_norm(p(x), p(w), p(w), epsilon=p(np.float32(0.1))),
+            lambda p: pr.gemv(p(x), p(w), bias=p(w[:4]), scales=p(w[:4])),
+            lambda p: pr.linear_cross_entropy(p(x), p(x.T), np.arange(4)),
+            lambda p: pr.sum(p(x), initial=p(w[0])),
+            lambda p: pr.fuse(lambda x, w: x * w)(x, w=p(w)),
+        ):
+            assert_same_bits(call(lambda a: nnx.Param(jnp.asarray(a))), call(jnp.asarray))
 
     def test_linen_names_its_parameters_as_the_original_does(self):
         def tree(norms):

@@ -261,7 +261,7 @@ class BoundsTest(parameterized.TestCase):
             if jnp.issubdtype(y.dtype, jnp.floating):
                 # A product's bound grows with the length of the row.
                 error = 2**-4 if y.itemsize == 2 or case.op == "prod" else 2e-4
-                wrong = np.where(abs(y) == abs(y).max(), y * (1 + error), y).astype(y.dtype)
+                wrong = np.where(abs(y) == np.nanmax(abs(y)), y * (1 + error), y).astype(y.dtype)
                 self.assertEqual(keeps_bounds([wrong, *results[1:]]), not y.any())
 
     @parameterized.parameters("bfloat16", "float16", "float32", "float64")

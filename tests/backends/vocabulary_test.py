@@ -63,6 +63,8 @@ def graphs(dtype):
     """The graph of each operation that JAX itself accepts in this dtype."""
     row, found = jax.ShapeDtypeStruct((LENGTH,), dtype), {}
     for name, operation in OPERATIONS.items():
+        if dtype == "complex64" and name in ("reduce_argmax", "reduce_argmin"):
+            continue  # JAX traces these, but cannot compile them.
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             found[name] = jax.make_jaxpr(operation)(row, row)
     return {name: Program(name, closed, LENGTH).flattened[0] for name, closed in found.items()}

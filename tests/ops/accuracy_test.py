@@ -39,6 +39,14 @@ class BoundTest(parameterized.TestCase):
             want.excess((want.value * [1, 1 + 2 * unit]).astype(jnp.dtype(dtype))), 1
         )
 
+    def test_only_a_logarithm_has_an_absolute_bound(self):
+        want = np.array([4e-8, 100.0])
+        self.assertGreater(Expected(want).excess(np.float32([0, 100])), 1)
+        logarithm = Expected(want, is_logarithm=True)
+        self.assertLessEqual(logarithm.excess(np.float32([0, 100])), 1)
+        self.assertGreater(logarithm.excess(np.float32([2e-5, 100])), 1)
+        self.assertGreater(logarithm.excess(np.float32([0, 100.002])), 1)
+
     def test_special_values_must_match(self):
         for want, got in itertools.product([1.0, np.nan, np.inf, -np.inf], repeat=2):
             excess = Expected(np.array([want])).excess(np.float32([got]))

@@ -201,6 +201,27 @@ class Ranges:
         for x in (normal(6, 2, 96) + f32(4096), normal(7, 2, 40_000) + f32(1e6)):
             assert_close(pr.var(x, -1), f64(x).var(-1), rtol=1e-5)
 
+    def test_a_variance_that_overflows_is_infinite(self):
+        x = f32([[3e38, -3e38, 1, 2], [-3e38, 3e38, 3e38, 3e38], [1e30, 0, 0, 0], [3e38] * 4])
+        for rows in (x, np.tile(x, 9000)):
+            for op in (pr.var, pr.std):
+                assert_array_equal(op(rows, -1), [INF, INF, INF, 0])
+        assert_array_equal(pr.var(np.tile(x, 100).T, 0), [INF, INF, INF, 0])
+        assert_array_equal(pr.var(f32([[3e38, -3e38, NAN], [INF, 0, 1]]), -1), [NAN, NAN])
+
+    def test_confident_rows_keep_the_absolute_bound(self):
+        gaps = f32([[0, -17], [0, -9], [-1e-3, -7], [1e4, 1e4 - 12], [-np.log(2)] * 2])
+        labels = np.zeros(len(gaps), "i4")
+        for x in (gaps, np.pad(gaps, [(0, 0), (0, 3000)], constant_values=-25)):
+            args = (1,), True, f64(labels)[:, None], f64(x)
+            for got, want in [
+                (pr.log_softmax(x), oracle.log_softmax(*args)),
+                (pr.logsumexp(x, -1), oracle.logsumexp(*args)),
+                (pr.cross_entropy(x, labels), oracle.cross_entropy(*args, labels[:, None])),
+                (pr.softmax(x), oracle.softmax(*args)),
+            ]:
+                self.assertLessEqual(want[0].excess(got), 1)
+
     def test_float16_squares_do_not_overflow(self):
         x = np.tile(np.float16([400, -400, 1200, 2000]), (2, 32))
         got = pr.rms_norm(x), pr.layer_norm(x), pr.standardize(x), pr.mean(x, -1), pr.std(x, -1)
@@ -294,6 +315,34 @@ class Labels:
         # 156 is what -100 wraps to.
         loss = pr.cross_entropy(np.zeros((1, 300), f32), np.uint8([156]), ignore_index=-100)
         assert_close(loss, [np.log(300)])
+
+    def test_a_bad_label_that_is_masked_afterwards_has_no_gradient(self):
+        x, labels = normal(27, 4, 6), np.int32([2, -100, 6, -1])
+        want = np.zeros((4, 6))
+        want[0] = value(oracle.softmax, x)[0] - np.eye(6)[2]
+
+        def total(x, loss):
+            return jnp.where((labels >= 0) & (labels < 6), loss(x), 0).sum()
+
+        for loss in (
+            lambda x: pr.cross_entropy(x, labels),
+            lambda x: jax.vmap(pr.cross_entropy)(x, labels),
+            lambda x: pr.linear_cross_entropy(x, np.eye(6, dtype=f32), labels),
+        ):
+            assert_array_equal(np.isnan(loss(x)), [False, True, True, True])
+            assert_close(jax.jit(jax.grad(total), static_argnums=1)(x, loss), want)
+        options = dict(label_smoothing=0.1, z_loss=0.1, softcap=3.0)
+        _, dx = vjp(lambda x: pr.cross_entropy(x, labels, **options), [1, 0, -0.0, 1e-30], x)
+        assert_array_equal(dx[1:], [[0] * 6, [0] * 6, [NAN] * 6])
+
+    def test_softcap_keeps_masked_classes_out(self):
+        x, labels = f32([[-9, -9, -INF, -INF], [3e4, -INF, 0, -3e4]]), np.int32([0, 1])
+        slope = 1 - np.tanh(9 / 5) ** 2
+        for cap in (5.0, jnp.float32(5)):
+            y, dx = vjp(lambda x, c=cap: pr.cross_entropy(x, labels, softcap=c), [1, 0], x)
+            assert_close((y, dx), ([np.log(2), INF], [[-slope / 2, slope / 2, 0, 0], [0] * 4]))
+        dcap = jax.grad(lambda c: pr.cross_entropy(x[0], labels[0], softcap=c))(jnp.float32(5))
+        assert_close(dcap, 0)
 
     def test_smoothing_with_a_negative_infinite_logit(self):
         x, labels = f32([[0, -INF, np.log(3)], [0, np.log(2), np.log(5)]]), np.int32([2, 0])

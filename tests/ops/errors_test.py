@@ -1,5 +1,6 @@
 """Bad input is refused while tracing, with the call, the argument and the cause."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax import lax
 
 import pallas_reduce as pr
 
@@ -51,6 +53,14 @@ CASES = [
         lambda: pr.gemv(W, X, scales=np.ones((4, 4))),
     ),
     (TypeError, "gemv: w has dtype int8, so it needs scales", lambda: pr.gemv(W, X)),
+    *(
+        (
+            TypeError,
+            "gemv: scales has dtype uint8.*float8_e8m0fnu",
+            lambda d=dtype: pr.gemv(W.astype(d), X, scales=np.ones((4, 2), "u1")),
+        )
+        for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn)
+    ),
     (ValueError, "gemv: w has shape", lambda: pr.gemv(X, X.T)),
     (ValueError, "gemv: bias has shape", lambda: pr.gemv(X, X[0], bias=X[0])),
     (ValueError, "do not broadcast together", lambda: pr.fuse(jnp.add)(X, X[:, 0])),
@@ -88,6 +98,24 @@ class ErrorTest(parameterized.TestCase):
         }[name]
         line = rf"errors_test.py:{fn.__code__.co_firstlineno}\b"
         with self.assertRaisesRegex(NotImplementedError, rf"fuse: '{name}' \(.*{line}"):
+            pr.fuse(fn)(X)
+
+    def test_a_function_of_50_000_operations_is_refused_early(self):
+        steps = itertools.count()
+
+        def endless(x):
+            while next(steps) < 10**7:
+                x = lax.neg(x)
+
+        with self.assertRaisesRegex(ValueError, "endless: .* 50,000 operations or more"):
+            pr.fuse(endless)(X)
+        self.assertEqual(next(steps), 50_000)
+
+    def test_operations_in_nested_calls_count_too(self):
+        fn = lax.neg
+        for _ in range(40):
+            fn = jax.jit(lambda x, half=fn: half(half(x)))
+        with self.assertRaisesRegex(ValueError, "50,000 operations or more"):
             pr.fuse(fn)(X)
 
     def test_a_named_back_end_never_falls_back(self):

@@ -117,3 +117,23 @@ class GemvTest(parameterized.TestCase):
         y, (run,) = run_as_ptx(pr.fuse(lambda w, x: w * jnp.exp(w @ x)), w, x)
         assert_close(y, w * np.exp(f64(w) @ x)[:, None])
         self.assertEqual(run.counts.lanes["ex2"], run.launch.blocks * run.launch.threads)
+
+
+class FourBitTest(parameterized.TestCase):
+    @parameterized.product(
+        [
+            dict(shape=(5, 2, 40000), axis=(0, 2)),
+            dict(shape=(7, 3, 20002), axis=(0, 2)),
+            dict(shape=(2, 131074), axis=(1,)),
+        ],
+        backend=["llvm", "ptx"],
+        dtype=["int4", "uint4"],
+    )
+    def test_rows_in_pieces_are_read_right(self, shape, axis, backend, dtype):
+        limits = jnp.iinfo(dtype)
+        x = np.random.default_rng(0).integers(limits.min, limits.max + 1, shape, "i4")
+        read = pr.fuse(lambda r: (r.astype("i4"), r.astype("i4").sum()), axis=axis)
+        with on(backend):
+            row, total = jax.device_get(read(jnp.asarray(x, dtype)))
+        np.testing.assert_array_equal(row, x)
+        np.testing.assert_array_equal(total, x.sum(axis))

@@ -3,6 +3,8 @@
 import itertools
 import os
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +74,14 @@ class MatrixTest(parameterized.TestCase):
             assert_array_equal(got, want)
         else:
             self.assertLessEqual(Expected(want).excess(got), 1)
+
+
+class CastTest(parameterized.TestCase):
+    @parameterized.parameters(("sum", 4), ("prod", 3), ("mean", 2))
+    def test_complex_values_with_a_real_dtype_use_no_deprecated_cast(self, op, want):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            self.assertEqual(getattr(pr, op)(np.complex64([1 + 2j, 3 - 1j]), dtype="float32"), want)
+        self.assertEqual({w.category for w in caught}, {np.exceptions.ComplexWarning})
 
 
 class AccumulatorTest(parameterized.TestCase):

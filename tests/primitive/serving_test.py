@@ -1,4 +1,4 @@
-"""Export, the persistent compilation cache, buffer donation and the self-check."""
+"""Export, the persistent compilation cache and the self-check."""
 
 import contextlib
 import io
@@ -39,10 +39,6 @@ def model(x, scale):
     return pr.softmax(pr.layer_norm(x, scale))
 
 
-def loss_gradient(x):
-    return jax.grad(lambda x: pr.cross_entropy(x, jnp.arange(len(x))).sum())(x)
-
-
 class ServingTest(parameterized.TestCase):
     def folder(self):
         return pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -60,13 +56,6 @@ class ServingTest(parameterized.TestCase):
         with np.load(folder / "results.npz") as results:
             assert_close(list(results.values()), vjp(model, x, x, scale))
 
-    def test_an_export_for_a_gpu_holds_the_kernels(self):
-        require_toolchain()
-        exported = jax.export.export(jax.jit(model), platforms=["cuda", "cpu"])(
-            normal(0, 5, 8), normal(1, 8)
-        )
-        self.assertEqual(exported.mlir_module().count("@mosaic_gpu_v2"), 2)
-
     def test_the_persistent_cache_hits_in_a_new_process(self):
         settings = dict(
             JAX_COMPILATION_CACHE_DIR=str(self.folder()),
@@ -75,30 +64,6 @@ class ServingTest(parameterized.TestCase):
         )
         runs = [python("-c", _WITH_A_CACHE, **settings).split() for _ in range(2)]
         self.assertEqual(runs, [["4", "cache_misses"], ["4", "cache_hits"]])
-
-    @parameterized.product(
-        fn=[pr.softmax, loss_gradient], length=[4096, 50257, 1_100_000], backend=["llvm", "ptx"]
-    )
-    def test_donation_writes_in_place(self, fn, length, backend):
-        x = normal(0, 3, length)
-        large = jax.ShapeDtypeStruct((256, length), x.dtype)
-        if backend == "ptx":
-            require_toolchain()
-            memory = offline.compile_for(fn, large, donate_argnums=0).memory_analysis()
-        else:
-            memory = jax.jit(fn, donate_argnums=0).lower(large).compile().memory_analysis()
-        self.assertEqual(memory.alias_size_in_bytes, large.size * 4)
-        self.assertLess(memory.temp_size_in_bytes, large.size * 4 / 16)
-        with harness.emulated() if backend == "ptx" else on(backend) as runs:
-            want = np.asarray(jax.jit(fn)(x))
-            assert_same_bits(np.asarray(jax.jit(fn, donate_argnums=0)(jnp.array(x))), want)
-        if backend == "ptx":
-            self.assertIn("both", [buffer.role for buffer in runs[-1].buffers])
-
-    def test_a_donated_operand_that_is_still_needed_survives(self):
-        x = normal(0, 3, 64)
-        got = jax.jit(lambda x: pr.center(x) * pr.softmax(x) + x, donate_argnums=0)(jnp.array(x))
-        assert_close(got, pr.center(x) * pr.softmax(x) + x)
 
     @parameterized.parameters(("softmax", 0), ("log_softmax", 1))
     def test_check_fails_on_a_mismatch(self, stand_in, status):

@@ -121,6 +121,22 @@ class ShardingTest(parameterized.TestCase):
             )
         self.assertEqual(counts, (2, {"all-gather": 1}))
 
+    def test_a_kernel_with_atomics_runs_on_an_auto_mesh(self):
+        flags, mesh = jax.ShapeDtypeStruct((8, 4_000_000), bool), mesh_of(AxisType.Auto, "h100")
+        with pr.use_backend("mosaic"):
+            counts = self.run_sharded(lambda x: pr.any(x, -1), [flags], [P("d")], mesh, "h100")
+        self.assertEqual(counts, (1, {}))
+
+    @parameterized.parameters("llvm", "xla")
+    def test_a_reduced_weight_gets_an_unreduced_gradient(self, backend):
+        gradient = jax.jit(jax.grad(lambda scale, x: (norm(x, scale) * x).sum()))
+        with jax.set_mesh(mesh_of(AxisType.Explicit)), pr.use_backend(backend):
+            scale = jax.device_put(SCALE, P(None, reduced={"d"}))
+            partial = gradient(scale, jax.device_put(X, P("d")))
+            self.assertEqual(partial.sharding.spec.unreduced, {"d"})
+            total = jax.reshard(partial, P())
+        assert_close(total, gradient(SCALE, X), atol=1e-5)
+
     def test_axis_name_needs_checked_types(self):
         options = dict(mesh=mesh_of(AxisType.Auto), in_specs=P("d"), out_specs=P(), check_vma=False)
         with self.assertRaisesRegex(ValueError, "check_vma=True"):

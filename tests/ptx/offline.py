@@ -31,6 +31,7 @@ gpu_device_info {{
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
   registers_per_core_limit: 65536 registers_per_block_limit: 65536 clock_rate_ghz: 1.98
+  {versions}
   cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
 }}
 platform_name: "CUDA" device_description_str: "NVIDIA {name}"
@@ -59,6 +60,7 @@ def missing():
 def devices(name="h100", count=1):
     gpu = GPUS[name]
     major, minor = gpu.compute_capability
+    has_versions = jax.__version_info__ >= (0, 11)
     description = _DESCRIPTION.format(
         name=name.upper(),
         shared=gpu.shared_bytes,
@@ -66,6 +68,8 @@ def devices(name="h100", count=1):
         cores=gpu.multiprocessors,
         major=major,
         minor=minor,
+        # Without these, XLA makes no CUDA graphs. jax 0.10 has no such fields.
+        versions='driver_version: "13.0.0" runtime_version: "13.0.0"' if has_versions else "",
         features="feature_extension: ACCELERATED_FEATURES" * (major >= 9),
     )
     topology = topologies.get_topology_desc(
@@ -75,7 +79,7 @@ def devices(name="h100", count=1):
 
 
 @contextlib.contextmanager
-def _with_the_wheels_tools():
+def with_the_wheels_tools():
     """Mosaic prefers a system toolkit to the wheels, unless a link in the working folder wins."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if root := _wheels():
@@ -84,18 +88,21 @@ def _with_the_wheels_tools():
 
 
 def compile_lowered(lowered):
-    with _with_the_wheels_tools():
+    with with_the_wheels_tools():
         return lowered.compile()
 
 
-def compile_for(fn, *args, gpu="h100", **jit_options):
-    """The executable of a whole JAX function."""
+def lower_for(fn, *args, gpu="h100", **jit_options):
     (device,) = devices(gpu)
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("gpu",)), jax.P())
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with jax.default_device(device), jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        lowered = jax.jit(fn, **jit_options).lower(*specs)
-    return compile_lowered(lowered)
+        return jax.jit(fn, **jit_options).lower(*specs)
+
+
+def compile_for(fn, *args, **options):
+    """The executable of a whole JAX function."""
+    return compile_lowered(lower_for(fn, *args, **options))
 
 
 def ptx_of(fn, *args, gpu="h100"):

@@ -147,16 +147,19 @@ class Case:
         gradients = pull(cotangent.reshape(result.shape).astype(result.dtype))
         return [result, *(g for g in gradients if dtypes.is_float(g.dtype))]
 
-    def excess(self, results: Sequence[Any]) -> float:
-        """The worst error among the results of `compute`, as a multiple of its bound."""
+    def expected(self) -> list[Expected]:
+        """The results of `compute`, in float64."""
         mask, *arrays = self.arguments
         formula = OPS[self.op].formula
         if self.op.startswith("add_"):
             formula = oracle.with_residual(formula, jnp.dtype(self.dtype))
         with np.errstate(all="ignore"):
             wide = (x.astype(np.float64) for x in arrays)
-            expected = formula(self._axes, True if mask is None else mask, *wide)
-        return max(want.excess(got) for want, got in zip(expected, results, strict=True))
+            return formula(self._axes, True if mask is None else mask, *wide)
+
+    def excess(self, results: Sequence[Any]) -> float:
+        """The worst error among the results of `compute`, as a multiple of its bound."""
+        return max(want.excess(got) for want, got in zip(self.expected(), results, strict=True))
 
 
 def standard_cases() -> Iterator[Case]:

@@ -22,11 +22,18 @@ Values = Any
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
-    """`terms` is the size of the largest term, where terms cancel. `slack` scales the bound."""
+    """A float64 value, and what its bound depends on.
+
+    Attributes:
+      terms: the size of the largest term, where terms cancel.
+      slack: scales the bound.
+      is_logarithm: whether it has the logarithm of a sum, so that its bound near 0 is absolute.
+    """
 
     value: Values
     terms: Values = None
     slack: Values = 1.0
+    is_logarithm: bool = False
 
     def excess(self, got: Any) -> float:
         """The worst error as a multiple of its bound. NaN and infinities must match exactly."""
@@ -39,8 +46,11 @@ class Expected:
         size = size if self.terms is None else 2 * np.fmax(size, self.terms)
         # float16 keeps its subnormals, which are float32's normal numbers. The others may flush.
         floor = float(info.smallest_subnormal if dtype == dtypes.FLOAT16 else 2 * info.tiny)
+        allowed = unit * size * self.slack + floor
+        if self.is_logarithm:
+            allowed = np.maximum(allowed, min(unit, 1e-5))
         with np.errstate(all="ignore"):
-            ratio = np.abs(got - self.value) / (unit * size * self.slack + floor)
+            ratio = np.abs(got - self.value) / allowed
             rounded = np.asarray(self.value).astype(dtype).astype(np.float64)
         same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
         return float(np.where(same, 0, np.nan_to_num(ratio, nan=np.inf)).max(initial=0))
@@ -66,8 +76,8 @@ def _weight_gradient(terms: Values, weight: Values, slack: Values = 1.0) -> Expe
 
 def _log_probabilities(axes: Axes, keep: Values, x: Values) -> tuple[Values, Values]:
     peak = np.where(keep, x, -np.inf).max(axes, keepdims=True)
-    log = peak + np.log(_sum(np.exp(x - peak), axes, keep))
-    return np.where(keep, x - log, -np.inf), log
+    log = np.log(_sum(np.exp(x - peak), axes, keep))
+    return np.where(keep, x - peak - log, -np.inf), peak + log
 
 
 def softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
@@ -77,23 +87,23 @@ def softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
 
 
 def log_softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    y, log = _log_probabilities(axes, keep, x)
+    y, _ = _log_probabilities(axes, keep, x)
     g, back = g * keep, np.exp(y) * _sum(g, axes, keep)
-    return [Expected(y, _largest(axes, x, log)), Expected(g - back, _largest(axes, g, back))]
+    return [Expected(y, is_logarithm=True), Expected(g - back, _largest(axes, g, back))]
 
 
 def logsumexp(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
     y, log = _log_probabilities(axes, keep, x)
     return [
-        Expected(log, _largest(axes, x)),
+        Expected(log, is_logarithm=True),
         Expected(g * np.exp(y), _largest(axes, g * np.exp(y))),
     ]
 
 
 def cross_entropy(axes: Axes, keep: Values, g: Values, x: Values, label: Values) -> list[Expected]:
-    y, log = _log_probabilities(axes, True, x)
+    y, _ = _log_probabilities(axes, True, x)
     target = np.indices(x.shape, sparse=True)[axes[0]] == label
-    loss = Expected(-_sum(y, axes, target), _largest(axes, x, log))
+    loss = Expected(-_sum(y, axes, target), is_logarithm=True)
     return [loss, Expected(g * (np.exp(y) - target), np.abs(g))]
 
 

@@ -14,12 +14,32 @@ from typing import Any
 import jax
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import xla
 from pallas_reduce._src.backends.pieces import Runner
+from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import shards
 from pallas_reduce._src.primitive.call import Call
+
+# A GPU kernel that writes into an operand does so through a reference. `custom_partitioning` takes
+# that for an effect and refuses it, so this primitive hides it until it is lowered.
+_sealed_p = Primitive("row_map_share")
+_sealed_p.multiple_results = True
+_sealed_p.def_abstract_eval(lambda *_, run, types: list(types))
+mlir.register_lowering(_sealed_p, mlir.lower_fun(lambda *arrays, run, types: run(arrays)))
+
+
+def _run_sealed(run: Runner, problem: Problem, operands: Sequence[Array]) -> list[Array]:
+    def unchecked(arrays: Sequence[Array]) -> list[Array]:
+        with compat.unchecked_types():
+            return run(problem, arrays)
+
+    outputs = zip(problem.results, problem.graph.outputs, strict=True)
+    types = tuple(jax.core.ShapedArray(shape, y.dtype) for shape, y in outputs)
+    return _sealed_p.bind(*operands, run=unchecked, types=types)
 
 
 def applies(call: Call) -> bool:
@@ -53,7 +73,7 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
 
         def local(*arrays: Array) -> list[Array]:
             with compat.unchecked_types():
-                return shards.run_shard(call, spec, run, *arrays)
+                return shards.run_shard(call, spec, functools.partial(_run_sealed, run), *arrays)
 
         return mesh, local, [sharding(y) for y in results], tuple(map(sharding, given))
 

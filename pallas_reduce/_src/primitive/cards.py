@@ -16,6 +16,7 @@ from pallas_reduce._src.plan.hardware import Gpu
 
 # Mosaic's runtime has a table of this many devices, and aborts on the next.
 _MOST_LOCAL_GPUS = 8
+_HOPPER = (9, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +52,11 @@ def find_card(kind: str | None, devices: Sequence[Any]) -> Card:
 
     doubt = obstacle = None
     if gpu is None:
-        doubt = "the default device is not the GPU that the call is lowered for"
-        hopper = [card for card in cards if card.compute_capability == (9, 0)]
-        gpu = hopper[0] if hopper else hardware.GPUS["h100"]  # Mosaic then assumes Hopper.
+        hoppers = [card for card in cards if card.compute_capability == _HOPPER]
+        gpu = hoppers[0] if hoppers else hardware.GPUS["h100"]
+        # Mosaic assumes Hopper where the default device is no GPU, and that may be right.
+        if not cards or cards != hoppers or _gpu_of(default):
+            doubt = "the default device is not the GPU that the call is lowered for"
     elif any(card.compute_capability != gpu.compute_capability for card in cards):
         doubt = "this machine has GPUs of several architectures, and no mesh says which is meant"
     if cards and all(card.compute_capability != gpu.compute_capability for card in cards):

@@ -66,11 +66,8 @@ class Use:
 
 
 def _is_view(eqn: compat.Equation) -> bool:
-    if (
-        eqn.primitive.name not in _VIEWS
-        or eqn.primitive.name == "reshape"
-        and eqn.params["dimensions"]
-    ):
+    is_transposing = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
+    if eqn.primitive.name not in _VIEWS or is_transposing:
         return False
     return eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.program import fillers, jaxprs, tracing
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.jaxprs import interleave, negate, pick
 from pallas_reduce._src.program.program import Program
@@ -122,6 +122,37 @@ def _bytes(cut: list[Var]) -> int:
     return sum(a.dtype.itemsize * (2**20 if is_row(a) else 1) for a in avals)
 
 
+def _forward_part(
+    jvp: compat.Jaxpr, xs: list[Var], ys: list[Any], new: list[Var], coded: list[Var]
+) -> compat.Jaxpr:
+    """Maps `xs` to `ys`, the `new` statistics, and the codes of those that are `coded`."""
+
+    def forward(*args: Any) -> list[Any]:
+        values = jaxprs.evaluate(jvp, dict(zip(xs, args, strict=True)), [*ys, *new])
+        saved = dict(zip(new, values[len(ys) :], strict=True))
+        codes = [fillers.code_of(saved[v]) for v in coded]
+        saved.update({v: fillers.finite_part(saved[v]) for v in coded})
+        return [*values[: len(ys)], *saved.values(), *codes]
+
+    return tracing.trace(forward, [v.aval for v in xs])
+
+
+def _linear_part(
+    jvp: compat.Jaxpr, cut: list[Var], coded: list[Var], dxs: list[Var], dys: list[Var]
+) -> compat.Jaxpr:
+    """Maps the `cut`, the codes of its `coded` members, and `dxs`, to `dys`."""
+
+    def linear(*args: Any) -> list[Any]:
+        codes, tangents = args[len(cut) :][: len(coded)], args[len(cut) + len(coded) :]
+        given = dict(zip([*cut, *dxs], [*args[: len(cut)], *tangents], strict=True))
+        for v, code in zip(coded, codes, strict=True):
+            given[v] = fillers.restored(given[v], code)
+        return jaxprs.evaluate(jvp, given, dys)
+
+    codes = [v.aval.update(dtype=fillers.CODE, weak_type=False) for v in coded]
+    return tracing.trace(linear, [*(v.aval for v in cut), *codes, *(v.aval for v in dxs)])
+
+
 @_kept_with_program
 def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
     """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
@@ -160,11 +191,16 @@ def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
 
     whole = Program(program.name, jvp, program.length, tangents=len(dxs))
     part = dataclasses.replace(program, origins=(*program.origins, whole))
-    linear = tracing.extract(jvp, [*cut, *dxs], dys)
+    filled = fillers.reached(jvp)
+    coded = [v for v in new if v in filled]
+    with whole.precision():
+        forward = _forward_part(jvp, xs, ys, new, coded)
+        linear = _linear_part(jvp, cut, coded, dxs, dys)
+    known = [*at_hand, *new]
     return Linearized(
-        forward=dataclasses.replace(part, closed=tracing.extract(jvp, xs, [*ys, *new])),
+        forward=dataclasses.replace(part, closed=forward),
         linear=dataclasses.replace(part, name=f"{program.name}_jvp", closed=linear),
-        residuals=tuple([*at_hand, *new].index(v) for v in cut),
+        residuals=(*map(known.index, cut), *range(len(known), len(known) + len(coded))),
         varies=tuple(interleave(inexact, moves, [False] * count)),
     )
 

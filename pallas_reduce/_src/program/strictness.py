@@ -33,11 +33,9 @@ def _decisive_values(graph: Graph, tangents: Iterable[Node]) -> Iterator[Node]:
     for x in graph.nodes:
         if linear.intersection(x.args):
             linear.add(x)
-        if x.op == "fold" and x.param not in (monoids.SUM, monoids.PROD):
-            yield from x.args
-        elif x.is_row and (
-            x.op in _JUMPS or (x.op == "convert" and not dtypes.is_inexact(x.dtype))
-        ):
+        is_extreme = x.op == "fold" and x.param not in (monoids.SUM, monoids.PROD)
+        truncates = x.op == "convert" and not dtypes.is_inexact(x.dtype)
+        if is_extreme or (x.is_row and (x.op in _JUMPS or truncates)):
             yield from x.args
         elif x.op in ("add", "sub") and x not in linear and any(map(_comes_from_a_fold, x.args)):
             yield from (arg for arg in x.args if arg.is_row)

@@ -138,8 +138,8 @@ def trace_within_limit(fn: Callable[..., Any], avals: Sequence[Any], name: str) 
         if operations >= _TOO_MANY_OPERATIONS:
             raise ValueError(
                 f"{name}: the function has {_TOO_MANY_OPERATIONS:,} operations or more, which is"
-                " too many for one kernel. Python loops inside it are unrolled. Split it into several"
-                " fused functions, or loop around it with jax.lax.scan."
+                " too many for one kernel. Python loops inside it are unrolled. Split it into"
+                " several fused functions, or loop around it with jax.lax.scan."
             )
 
     def watched(*args: Any) -> Any:

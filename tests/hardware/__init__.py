@@ -1,0 +1,1 @@
+"""The tests that need an NVIDIA GPU. They use only JAX and NumPy."""

@@ -1,0 +1,139 @@
+"""Which operands kernels overwrite, judged by the copies and the memory of compiled programs."""
+
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import lax
+
+import pallas_reduce as pr
+from pallas_reduce._src import compat
+from tests.helpers import assert_close, assert_same_bits, normal, on, require_toolchain
+from tests.ptx import harness, offline
+
+ROWS, WIDTH = 4096, 512
+X = jax.ShapeDtypeStruct((ROWS, WIDTH), "float32")
+SQUARE = jax.ShapeDtypeStruct((WIDTH, WIDTH), "float32")
+THIN, HEAD = X.update(shape=(ROWS, 8)), X.update(shape=(8, WIDTH))
+TARGETS = ["cpu", "h100"]
+
+
+def loss(logits):
+    return pr.cross_entropy(logits, jnp.arange(len(logits)) % logits.shape[1]).sum()
+
+
+def block(x, m):
+    return x + pr.rms_norm(x, m[0]) @ m
+
+
+def head(h, m):
+    return jax.grad(lambda h, m: loss(h @ m), (0, 1))(h, m)
+
+
+def head_and_argmax(h, m):
+    def both(h, m):
+        logits = h @ m
+        return loss(logits), logits.argmax(-1)
+
+    return jax.grad(both, (0, 1), has_aux=True)(h, m)
+
+
+def in_a_loop(x):
+    return lax.scan(lambda x, _: (pr.softmax(x), None), x, length=3)[0]
+
+
+def residual_loop(x, m):
+    return lax.scan(lambda x, _: (block(x, m), None), x, length=3)[0]
+
+
+# name: (function, arguments, donated, the most copies, the most memory in sizes of X)
+PROGRAMS = {
+    "softmax": (pr.softmax, [X], 0, 0, 0),
+    "loss gradient": (jax.grad(loss), [X], 0, 0, 0),
+    "softmax, not donated": (pr.softmax, [X], (), 0, 1),
+    "a chain": (lambda x: pr.softmax(pr.rms_norm(pr.center(x))), [X], 0, 0, 0),
+    "through jit and reshape": (
+        lambda x: jax.jit(pr.softmax)(x.reshape(8, -1, WIDTH)).reshape(x.shape), [X], 0, 0, 0,
+    ),
+    "residual blocks": (lambda x, m: block(block(x, m), m), [X, SQUARE], 0, 0, 2),
+    "a second reader": (lambda x: (pr.softmax(x), x.argmax(-1)), [X], 0, 1, 1),
+    "logits": (head, [THIN, HEAD], (), 0, 1.1),
+    "logits and their argmax": (head_and_argmax, [THIN, HEAD], (), 0, 2.1),
+    "another array is donated": (lambda y, x: (y + 1, pr.rms_norm(x)), [X, X], 0, 0, 1),
+    "equal calls": (lambda x, y: (pr.softmax(x), pr.softmax(y)), [X, X], 0, 1, 2),
+    "a loop's carry": (in_a_loop, [X], 0, 0, 0),
+    "residual blocks in a loop": (residual_loop, [X, SQUARE], 0, 0, 2),
+}  # fmt: skip
+
+
+def compiled_for(target, fn, args, donated):
+    if target == "cpu":
+        with pr.use_backend("llvm"):
+            return jax.jit(lambda *xs: fn(*xs), donate_argnums=donated).lower(*args).compile()
+    require_toolchain()
+    return offline.compile_for(lambda *xs: fn(*xs), *args, donate_argnums=donated)
+
+
+def full_copies(compiled):
+    shapes = re.findall(r"= f32\[([\d,]+)\]\S* copy\(", compiled.as_text())
+    return sum(np.prod(np.int64(shape.split(","))) == X.size for shape in shapes)
+
+
+def extra_memory(compiled):
+    """Beyond the arguments, in sizes of X."""
+    memory = compiled.memory_analysis()
+    total = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return total / (4 * X.size)
+
+
+class DonationTest(parameterized.TestCase):
+    @parameterized.product(target=TARGETS, name=list(PROGRAMS))
+    def test_copies_and_memory(self, target, name):
+        fn, args, donated, copies, memory = PROGRAMS[name]
+        compiled = compiled_for(target, fn, args, donated)
+        self.assertRegex(compiled.as_text(), "pallas_reduce_kernel|mosaic_gpu")
+        self.assertLessEqual(full_copies(compiled), copies)
+        self.assertLessEqual(round(extra_memory(compiled), 1), memory)
+
+    @parameterized.product(backend=["llvm", "ptx"], name=list(PROGRAMS))
+    def test_results_are_those_of_xla(self, backend, name):
+        fn, types, donated, *_ = PROGRAMS[name]
+        small = {ROWS: 24, WIDTH: 16, 8: 8}
+        args = [normal(i, *map(small.get, t.shape)) / 2 for i, t in enumerate(types)]
+        if "reshape" in name:
+            args = [normal(0, 8, WIDTH)]
+        with on("xla"):
+            want = jax.jit(fn)(*args)
+        with on(backend):
+            got = jax.jit(fn, donate_argnums=donated)(*map(jnp.array, args))
+            assert_close(got, want, atol=2e-5)
+
+    @parameterized.parameters(TARGETS)
+    def test_nothing_is_overwritten_if_the_whole_program_cannot_be_found(self, target):
+        self.assertRegex(compiled_for(target, pr.softmax, [X], 0).as_text(), "operand_aliasing")
+        with mock.patch.object(compat.inspect, "currentframe", return_value=None):
+            text = compiled_for(target, pr.softmax, [X], 0).as_text()
+        self.assertNotRegex(text, "operand_aliasing")
+
+    @parameterized.product(
+        fn=[pr.softmax, jax.grad(loss)], length=[4096, 50257, 1_100_000], backend=["llvm", "ptx"]
+    )
+    def test_every_schedule_writes_in_place(self, fn, length, backend):
+        x = normal(0, 3, length)
+        large = jax.ShapeDtypeStruct((256, length), x.dtype)
+        memory = compiled_for("cpu" if backend == "llvm" else "h100", fn, [large], 0)
+        self.assertEqual(memory.memory_analysis().alias_size_in_bytes, large.size * 4)
+        self.assertLess(memory.memory_analysis().temp_size_in_bytes, large.size * 4 / 16)
+        with harness.emulated() if backend == "ptx" else on(backend) as runs:
+            want = np.asarray(jax.jit(fn)(x))
+            assert_same_bits(np.asarray(jax.jit(fn, donate_argnums=0)(jnp.array(x))), want)
+        if backend == "ptx":
+            self.assertIn("both", [buffer.role for buffer in runs[-1].buffers])
+
+    def test_a_donated_operand_that_is_still_needed_survives(self):
+        x = normal(0, 3, 64)
+        got = jax.jit(lambda x: pr.center(x) * pr.softmax(x) + x, donate_argnums=0)(jnp.array(x))
+        assert_close(got, pr.center(x) * pr.softmax(x) + x)
