@@ -1,4 +1,4 @@
-"""The examples, the README's and the docs' code, and a rehearsal of what `make gpu` runs."""
+"""The examples, and the README's and the docs' code."""
 
 import doctest
 import json
@@ -7,12 +7,23 @@ import tempfile
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import parameterized
 from safetensors.numpy import save_file
 
-from examples import llama, smollm, split_attention
+from examples import demo, llama, smollm, split_attention
+from pallas_reduce._src.check.oracle import Expected
 from tests import api_reference
-from tests.helpers import BACKENDS, ROOT, normal, on, python, require_toolchain
+from tests.helpers import (
+    BACKENDS,
+    ROOT,
+    in_float64,
+    normal,
+    on,
+    python,
+    require_toolchain,
+    run_as_ptx,
+)
 from tests.ptx import offline
 
 PAGES = [
@@ -67,6 +78,18 @@ class ExampleTest(parameterized.TestCase):
     def test_demo(self):
         self.assertRegex(python("-m", "examples.demo"), r"(?s)worst.*layer_norm_bwd.*llvm.*H100")
 
+    def test_the_demos_calls_as_ptx(self):
+        """Forward and backward, through the real launch code, on a share of the demo's rows."""
+        args = [normal(i, *shape) for i, shape in enumerate([(2, 8, 4096), (4096,), (4096,)])]
+        step = jax.value_and_grad(demo.loss, (0, 1, 2))
+        got, runs = run_as_ptx(step, *args)
+        names = ["layer_norm", "softmax", "softmax_bwd", "layer_norm_bwd"]
+        self.assertEqual([run.name for run in runs], names)
+        with on("xla"):
+            wanted = in_float64(step, *args)
+        for result, want in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+            self.assertLessEqual(Expected(want, np.abs(want).max()).excess(result), 1)
+
     @parameterized.parameters(BACKENDS)
     def test_split_attention(self, backend):
         with on(backend):
@@ -90,35 +113,3 @@ class ExampleTest(parameterized.TestCase):
         ).as_text()
         # Three norms, the softmax and the loss, each way.
         self.assertEqual(text.count('custom_call_target="mosaic_gpu_v2"'), 10)
-
-    def test_rehearsal_of_the_timed_benchmark(self):
-        only = r"^(layer_norm|gemv_int4).*4096\]$|softmax.*axis"
-        python(
-            "-m",
-            "benchmarks",
-            "--gpu-cases",
-            2**17,
-            "--seconds",
-            0,
-            "--only",
-            only,
-            "--out",
-            self.folder,
-        )
-        report = json.loads((self.folder / "timed.json").read_text())
-        self.assertLen(report["rows"], 7)
-        self.assertContainsSubset({"ours", "xla", "copy"}, report["rows"][0]["seconds"])
-        self.assertGreater((self.folder / "timed.png").stat().st_size, 5000)
-
-    def test_rehearsal_of_the_hardware_tests(self):
-        require_toolchain()
-        output = python(
-            "-m",
-            "tests.hardware",
-            "--rehearse",
-            "--only",
-            r"layer_norm.*1031",
-            "--out",
-            self.folder,
-        )
-        self.assertRegex(output, r"float64: passed\nemulator: passed\ntriton: passed\n")

@@ -212,6 +212,15 @@ class KernelTest(parameterized.TestCase):
             count = len(kernel.problem.operands) + len(result_buffers(kernel))
             self.assertEqual(report.parameters, list(range(count)))
 
+    def test_results_keep_their_order_through_the_launch(self):
+        """The harness replaces only Pallas's call, so this runs the code that orders them."""
+        x = normal(0, 4, 64)
+        fused = pr.fuse(lambda x: (x.min(), x.max(), x * 2, x + 1))
+        with harness.emulated() as runs:
+            got = jax.device_get(jax.jit(fused, donate_argnums=0)(jnp.array(x)))
+        assert_close(got, (x.min(-1), x.max(-1), x * 2, x + 1))
+        self.assertEqual([b.role for b in runs[0].buffers], ["both", "output", "output", "output"])
+
     def test_code_does_not_grow_with_the_row(self):
         for length in (2**17 + 1, 2**20, 2**30 + 7):
             x, scale = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((2, length), (length,)))

@@ -86,7 +86,9 @@ MISALIGNED = {
 ALIGNED = {
     "whole rows": (lambda x: pr.softmax(x[1:]), bf16(1025, 1024)),
     "odd rows": (lambda x: pr.softmax(x[16:]), bf16(1040, 1000)),
-    "shifted logits": (lambda z, t: pr.cross_entropy(z[:-1], t[1:]), bf16(1025, 32000), int32(1025)),
+    "shifted logits": (
+        lambda z, t: pr.cross_entropy(z[:-1], t[1:]), bf16(1025, 32000), int32(1025),
+    ),
     "stacked layers": (
         lambda ws, x: lax.scan(lambda x, w: (pr.gemv(w, x, scales=x), None), x, ws)[0],
         jax.ShapeDtypeStruct((4, 1024, 1024), "int8"), bf16(1024),

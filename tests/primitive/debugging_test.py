@@ -86,9 +86,9 @@ class DebugNansTest(parameterized.TestCase):
         def my_norm(row):
             return jnp.sqrt(jnp.sum(row * row))
 
-        with jax.debug_nans(True), context():
-            with self.assertRaisesRegex(FloatingPointError, r"\(nan\).* my_norm"):
-                wrap(jax.grad(pr.fuse(my_norm)))(jnp.zeros(4))
+        raises = self.assertRaisesRegex(FloatingPointError, r"\(nan\).* my_norm")
+        with jax.debug_nans(True), context(), raises:
+            wrap(jax.grad(pr.fuse(my_norm)))(jnp.zeros(4))
 
     @parameterized.product(mode=list(MODES), name=[*SOUND, *WITH_INFINITIES])
     def test_there_is_no_false_alarm(self, mode, name):

@@ -7,15 +7,13 @@ import tempfile
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce import __main__ as command_line
 from pallas_reduce._src.check import cases
-from tests.helpers import assert_close, assert_same_bits, normal, on, python, require_toolchain, vjp
-from tests.ptx import harness, offline
+from tests.helpers import assert_close, normal, python, vjp
 
 _WITHOUT_THE_PACKAGE = """
 import sys; sys.modules["pallas_reduce"] = None
