@@ -33,7 +33,7 @@ pickle.dump(jax.device_get(results), open(sys.argv[1], "wb"))
 """
 _MANY_KERNELS = """
 import ctypes, gc, os, jax, numpy as np, pallas_reduce as pr
-for lengths in (range(100, 110), range(110, 140)):
+for lengths in (range(100, 110), range(110, 170)):
     for length in lengths:
         with pr.use_backend("llvm"):
             pr.softmax(np.ones((2, length), "f4"))
@@ -86,7 +86,7 @@ class RegistryTest(parameterized.TestCase):
 
     def test_a_kernel_keeps_little_memory(self):
         early, late = map(int, python("-c", _MANY_KERNELS).split())
-        self.assertLess((late - early) / 30, 0.2e6)
+        self.assertLess((late - early) / 60, 0.2e6)
 
     @parameterized.parameters("registry", "compiler")
     def test_an_interrupt_at_any_line_leaves_the_call_usable(self, module):

@@ -26,7 +26,10 @@ def split_exponent(x: Node) -> tuple[Node, Node]:
 
 def log2(x: Node) -> Node:
     if dtypes.is_complex(x.dtype):
-        return apply("log", x) / math.log(2)
+        # Part by part, since a complex product would make NaN of 0 * inf.
+        log, real = apply("log", x), dtypes.real(x.dtype)
+        parts = (apply(part, log, dtype=real) * math.log2(math.e) for part in ("real", "imag"))
+        return apply("complex", *parts, dtype=x.dtype)
     wide = convert(x, dtypes.widen_float(x.dtype))
     k, m = split_exponent(wide)
     is_normal = apply("ge", wide, float(np.finfo(wide.dtype).tiny)) & (wide < np.inf)

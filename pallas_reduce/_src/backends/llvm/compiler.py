@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import platform
@@ -56,7 +57,12 @@ def optimized(text: str, machine: Any) -> Any:
     options = binding.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite never frees a pass manager, which holds 50 KB: a base class hides the method for it.
+    with contextlib.suppress(AttributeError):
+        binding.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
     return module
 
 
