@@ -17,8 +17,8 @@ from jax.extend.core import Literal, Var
 from pallas_reduce._src import compat, dtypes
 
 CODE = np.dtype(np.int8)
-# The other codes are 1, -1 and 0. Times infinity, they give +inf, -inf and NaN.
-_FINITE = 2
+# A finite number has code 0. The others have their sign less this, with a sign of 0 for NaN.
+_OFFSET = 2
 
 
 def _is_filler(value: Any, aval: compat.Aval) -> bool:
@@ -46,9 +46,9 @@ def finite_part(x: Array) -> Array:
 
 def code_of(x: Array) -> Array:
     sign = (x > 0).astype(np.int32) - (x < 0).astype(np.int32)
-    return jnp.where(jnp.isfinite(x), _FINITE, sign).astype(CODE)
+    return jnp.where(jnp.isfinite(x), 0, sign - _OFFSET).astype(CODE)
 
 
 def restored(finite: Array, code: Array) -> Array:
     code = code.astype(np.int32)
-    return jnp.where(code == _FINITE, finite, code.astype(finite.dtype) * np.inf)
+    return jnp.where(code >= 0, finite, (code + _OFFSET).astype(finite.dtype) * np.inf)
