@@ -16,6 +16,7 @@ from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.shards import mesh_axes
 
 _BOUNDARY_BITS = 8 * 256
 # These write a buffer of their own.
@@ -25,7 +26,9 @@ _SHIFTING = ("concatenate", "pad", "stack")
 
 
 def _local_shape(aval: compat.Aval) -> tuple[int, ...]:
-    return aval.shape if aval.sharding.mesh.empty else aval.sharding.shard_shape(aval.shape)
+    cuts = mesh_axes(compat.mesh_axes_of(aval.sharding.spec), aval.ndim)
+    devices = (math.prod(aval.sharding.mesh.shape[name] for name in names) for names in cuts)
+    return tuple(size // count for size, count in zip(aval.shape, devices, strict=True))
 
 
 def _bits(aval: compat.Aval) -> int:

@@ -48,9 +48,13 @@ def _of_each_call(ctx: Any) -> dict[Call, Surroundings]:
     jaxpr = compat.program_being_lowered()
     if jaxpr is None:
         return {}
-    body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr))
+    try:
+        body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr))
+        uses = list(_of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",)))
+    except (AttributeError, KeyError):  # A new JAX has renamed a parameter of some primitive.
+        return {}
     found: dict[Call, Surroundings] = {}
-    for use, surroundings in _of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",)):
+    for use, surroundings in uses:
         call = Call(**use.eqn.params)
         found[call] = surroundings.shared_with(found.get(call, surroundings))
     return found
