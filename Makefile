@@ -18,14 +18,14 @@ lint: $(VENV)/development
 	$(VENV)/bin/lint-imports
 
 docs: $(VENV)/base
-	$(PYTHON) -m tests.api_reference
+	$(PYTHON) -m tools.api_reference
 
 static: $(VENV)/development
 	$(PYTHON) -m benchmarks static
 
 # Each of the next three ends within 10 minutes. Here each part runs even if the other fails.
 gpu:
-	$(GPU_PYTHON) -m tests.hardware --limit 300; tests=$$?; \
+	$(GPU_PYTHON) -m tools.hardware --limit 300; tests=$$?; \
 	timeout 270 $(GPU_PYTHON) -m benchmarks --seconds 0.05 --limit 210 && exit $$tests
 
 gpu-benchmark:
@@ -36,7 +36,7 @@ gpu-torch:
 	  --only '^(softmax|layer_norm|rms_norm|cross_entropy) bfloat16\[\d+, (4096|131072)\]$$'
 
 rehearse: $(VENV)/development
-	$(PYTHON) -m tests.hardware --rehearse
+	$(PYTHON) -m tools.hardware --rehearse
 	$(PYTHON) -m benchmarks rehearse
 
 $(VENV)/base: pyproject.toml

@@ -72,7 +72,7 @@ def _timed(args: argparse.Namespace, saved: pathlib.Path) -> int:
 def _rehearse(args: argparse.Namespace) -> int:
     """Compiles as a run on a GPU does, which is most of that run's time."""
     from benchmarks import timed
-    from tests.ptx import offline
+    from tools.ptx import offline
 
     start, cases = time.monotonic(), timed.gpu_cases()
     for i, case in enumerate((c for c in cases if re.search(args.only, str(c))), 1):

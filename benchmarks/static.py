@@ -21,7 +21,7 @@ from pallas_reduce._src.backends import mosaic
 from pallas_reduce._src.backends.mosaic.buffers import result_buffers
 from pallas_reduce._src.plan.hardware import GPUS, KIB
 from pallas_reduce._src.plan.schedules import Finish, Kernel
-from tests.ptx import emulator, harness, offline
+from tools.ptx import emulator, harness, offline
 
 SIZE = 256 * 2**20
 

@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 
 from examples import demo, llama, smollm, split_attention
 from pallas_reduce._src.check.oracle import Expected
-from tests import api_reference
 from tests.helpers import (
     BACKENDS,
     ROOT,
@@ -24,7 +23,8 @@ from tests.helpers import (
     require_toolchain,
     run_as_ptx,
 )
-from tests.ptx import offline
+from tools import api_reference
+from tools.ptx import offline
 
 PAGES = [
     path

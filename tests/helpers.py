@@ -13,7 +13,7 @@ import numpy as np
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic, triton
-from tests.ptx import harness, offline
+from tools.ptx import harness, offline
 
 ROOT = pathlib.Path(__file__).parent.parent
 # These two are compiled for an H100 and emulated. "ptx" is the Mosaic back end.

@@ -26,7 +26,7 @@ from pallas_reduce._src.plan import tables
 from pallas_reduce._src.tuning import bounds, search, timing
 from tests.backends.property_test import LONG
 from tests.helpers import ROOT, assert_close, assert_same_bits, normal, python, require_toolchain
-from tests.ptx import harness
+from tools.ptx import harness
 
 SAMPLE = ROOT / "tests/data/tuning_version_1.json"
 X = normal(0, 64, 256)

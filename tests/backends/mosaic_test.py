@@ -25,7 +25,7 @@ from tests.helpers import (
     require_toolchain,
     run_as_ptx,
 )
-from tests.ptx import emulator, harness, offline
+from tools.ptx import emulator, harness, offline
 
 
 def kernels_of(fn, *args):

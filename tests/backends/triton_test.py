@@ -15,7 +15,7 @@ import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic, triton
 from pallas_reduce._src.check.cases import Case
 from tests.helpers import assert_close, assert_same_bits, check_case, normal, on, require_toolchain
-from tests.ptx import offline
+from tools.ptx import offline
 
 X = jax.ShapeDtypeStruct((64, 1000), jnp.bfloat16)
 

@@ -17,7 +17,7 @@ from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.program import tracing
 from pallas_reduce._src.program.program import Program
 from tests.helpers import BACKENDS, assert_close, assert_same_bits, f64, on, require_toolchain
-from tests.ptx import offline
+from tools.ptx import offline
 
 DTYPES = """bool int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64
 float8_e4m3fn float16 bfloat16 float32 float64 complex64""".split()

@@ -19,7 +19,7 @@ from tests.helpers import (
     run_as_ptx,
     vjp,
 )
-from tests.ptx import offline
+from tools.ptx import offline
 
 
 def weights(dtype, rows, length):

@@ -20,7 +20,7 @@ from tests.helpers import (
     require_toolchain,
     vjp,
 )
-from tests.ptx import offline
+from tools.ptx import offline
 
 OPTIONS = dict(ignore_index=-1, label_smoothing=0.1, z_loss=0.01, softcap=4.0)
 LABELS = np.int32([[299, 0, -1], [128, 127, 256]])

@@ -17,7 +17,7 @@ import pallas_reduce as pr
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import choice
 from tests.helpers import require_toolchain
-from tests.ptx import offline
+from tools.ptx import offline
 
 
 def bf16(*shape):

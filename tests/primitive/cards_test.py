@@ -13,7 +13,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.plan.hardware import KIB
 from pallas_reduce._src.primitive import cards
 from tests.helpers import python, require_toolchain
-from tests.ptx import offline
+from tools.ptx import offline
 
 X = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16)
 KERNEL = "mosaic_gpu|triton"
@@ -21,7 +21,7 @@ KERNEL = "mosaic_gpu|triton"
 # A process compiles for one architecture only, and a failure here would end it.
 _FOR_AN_A100 = """
 import jax, numpy as np, pallas_reduce as pr
-from tests.ptx import offline
+from tools.ptx import offline
 mesh = jax.sharding.Mesh(np.array(offline.devices("a100")), ("gpu",))
 x = jax.ShapeDtypeStruct((64, 4096), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P()))
 exported = jax.export.export(jax.jit(pr.softmax), platforms=["cuda"])(x.update(sharding=None))

@@ -12,7 +12,7 @@ from jax import lax
 import pallas_reduce as pr
 from pallas_reduce._src import compat
 from tests.helpers import assert_close, assert_same_bits, normal, on, require_toolchain
-from tests.ptx import harness, offline
+from tools.ptx import harness, offline
 
 ROWS, WIDTH = 4096, 512
 X = jax.ShapeDtypeStruct((ROWS, WIDTH), "float32")

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 
 import pallas_reduce as pr
 from tests.helpers import ROOT, assert_close, normal, require_toolchain
-from tests.ptx import offline
+from tools.ptx import offline
 
 X, G, SCALE = normal(0, 16, 64), normal(1, 16, 64), normal(2, 64)
 LABELS = np.arange(16, dtype="i4") * 4 + 1

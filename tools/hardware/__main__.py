@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 
-from tests.hardware import log, supervisor
+from tools.hardware import log, supervisor
 
 _TOOLS = ("memcheck", "racecheck")
 # These hold the results that the emulator is compared with.
@@ -21,7 +21,7 @@ _BEFORE_THE_EMULATOR = ("schedules", "loops", "clusters", "quantized")
 
 
 def _parse(groups):
-    parser = argparse.ArgumentParser(prog="python -m tests.hardware", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.hardware", description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups, metavar="GROUP")
     parser.add_argument("--only", type=re.compile, default="", help="a pattern for checks' names")
@@ -35,7 +35,7 @@ def _parse(groups):
 
 
 def _job(group, checks, folder, args):
-    command = [sys.executable, "-m", "tests.hardware.worker", group, str(folder)]
+    command = [sys.executable, "-m", "tools.hardware.worker", group, str(folder)]
     command += [f"--only={args.only.pattern}", *(["--rehearse"] if args.rehearse else [])]
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if args.rehearse or group == "emulator":
@@ -113,7 +113,7 @@ def _run_all(jobs, report, args):
 
 
 def main():
-    from tests.hardware.checks import groups
+    from tools.hardware.checks import groups
 
     args = _parse(list(groups()))
     if "emulator" in args.groups:

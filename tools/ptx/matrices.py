@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ptx.memory import WARP
+from tools.ptx.memory import WARP
 
 
 def places(threads, addresses, matrix, transposed):

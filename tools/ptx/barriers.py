@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tests.ptx.memory import WARP, Fault
+from tools.ptx.memory import WARP, Fault
 
 
 def _warps(threads):

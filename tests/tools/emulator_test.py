@@ -10,9 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from tests.helpers import assert_close, normal, require_toolchain
-from tests.ptx import emulator, harness, offline
-from tests.ptx.memory import Buffer, Fault
-from tests.ptx.parser import Unsupported
+from tools.ptx import emulator, harness, offline
+from tools.ptx.memory import Buffer, Fault
+from tools.ptx.parser import Unsupported
 
 # Two blocks of 64 threads. %rd1 and %rd2 are this thread's input and output word, %r1 is its
 # number, %r2 its word of shared memory, and %r3 that of a thread in the other warp.

@@ -15,15 +15,15 @@ from benchmarks import timed
 from benchmarks.static import hlo_traffic
 from benchmarks.workloads import WORKLOADS
 from pallas_reduce._src.plan.schedules import Schedule
-from tests.hardware import log, supervisor
-from tests.hardware.checks import groups
 from tests.helpers import python, require_toolchain
-from tests.ptx import offline
+from tools.hardware import log, supervisor
+from tools.hardware.checks import groups
+from tools.ptx import offline
 
 # Stands in for a worker. Each check's name says what happens to it.
 _WORKER = """
 import os, pathlib, subprocess, sys, time
-from tests.hardware import log
+from tools.hardware import log
 path, names = pathlib.Path(sys.argv[1]), sys.argv[2].split()
 waiting = [name for name in names if name not in log.read(path)]
 if "breaks_the_compiler" in waiting and "--one-by-one" not in sys.argv:
@@ -83,7 +83,7 @@ class ChecksTest(WithAFolder):
         chosen = "programs", "emulator"
         python(
             "-m",
-            "tests.hardware",
+            "tools.hardware",
             "--rehearse",
             "--only",
             only,

@@ -6,7 +6,7 @@ Each decoder returns (function, operand types, result type).
 
 import numpy as np
 
-from tests.ptx.parser import TYPES, Unsupported
+from tools.ptx.parser import TYPES, Unsupported
 
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}

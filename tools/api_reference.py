@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings: `python -m tests.api_reference`."""
+"""Writes docs/api.md from the docstrings: `python -m tools.api_reference`."""
 
 import inspect
 import pathlib

@@ -13,8 +13,8 @@ import numpy as np
 
 import pallas_reduce as pr
 from pallas_reduce._src.check.oracle import Expected
-from tests.hardware import log
-from tests.hardware.checks import groups
+from tools.hardware import log
+from tools.hardware.checks import groups
 
 # A race shows as bits that change from run to run.
 _REPEATS = 3
@@ -48,7 +48,7 @@ class Emulator(Card):
     repeats = 1
 
     def lower(self, check):
-        from tests.ptx import harness
+        from tools.ptx import harness
 
         with harness.emulated(backend=self.backend):
             lowered = super().lower(check)
@@ -57,7 +57,7 @@ class Emulator(Card):
         return lowered
 
     def dump(self, check, folder):
-        from tests.ptx import offline
+        from tools.ptx import offline
 
         with pr.use_backend(self.backend):
             offline.compile_for(check.fn, *check.draw(0), compiler_options={"xla_dump_to": folder})

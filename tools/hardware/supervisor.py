@@ -8,7 +8,7 @@ import signal
 import subprocess
 import time
 
-from tests.hardware import log
+from tools.hardware import log
 
 _POLL_SECONDS = 0.1
 # The name under which a failure is logged that no single check can be blamed for.

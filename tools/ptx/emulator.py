@@ -12,10 +12,10 @@ import re
 
 import numpy as np
 
-from tests.ptx import arithmetic, matrices
-from tests.ptx.barriers import Barriers
-from tests.ptx.memory import WARP, Clocks, Fault, Shared, distinct
-from tests.ptx.parser import TYPES, Unsupported, names, parse
+from tools.ptx import arithmetic, matrices
+from tools.ptx.barriers import Barriers
+from tools.ptx.memory import WARP, Clocks, Fault, Shared, distinct
+from tools.ptx.parser import TYPES, Unsupported, names, parse
 
 # Address bits: of one global buffer, and of one block's shared memory. Block 0 means "this one".
 _BUFFER, _BLOCK = 40, 24

@@ -21,7 +21,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from pallas_reduce._src.plan.hardware import GPUS
-from tests.ptx.emulator import Launch
+from tools.ptx.emulator import Launch
 
 _DESCRIPTION = """
 gpu_device_info {{
@@ -105,8 +105,8 @@ def compile_for(fn, *args, **options):
     return compile_lowered(lower_for(fn, *args, **options))
 
 
-def ptx_of(fn, *args, gpu="h100"):
-    """The PTX of the one Mosaic kernel in `fn`, which this process must not have compiled yet."""
+def dumped_ptx(compile):
+    """The PTX of the Mosaic kernels that `compile()` makes, and that are new to this process."""
     sys.stdout.flush()
     with (
         tempfile.TemporaryFile("w+") as capture,
@@ -115,12 +115,17 @@ def ptx_of(fn, *args, gpu="h100"):
         saved = os.dup(1)
         os.dup2(capture.fileno(), 1)
         try:
-            compile_for(fn, *args, gpu=gpu)
+            compile()
         finally:
             os.dup2(saved, 1)
             os.close(saved)
         capture.seek(0)
-        ptx = capture.read()
+        return capture.read()
+
+
+def ptx_of(fn, *args, gpu="h100"):
+    """The PTX of the one Mosaic kernel in `fn`, which this process must not have compiled yet."""
+    ptx = dumped_ptx(functools.partial(compile_for, fn, *args, gpu=gpu))
     if ptx.count(".entry") != 1:
         raise RuntimeError(f"expected one new kernel, but {ptx.count('.entry')} were compiled")
     return ptx

@@ -26,8 +26,8 @@ from pallas_reduce._src.backends.mosaic.buffers import result_buffers
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.schedules import Finish, Kernel
 from pallas_reduce._src.primitive import lowering
-from tests.ptx import emulator, offline
-from tests.ptx.memory import Buffer
+from tools.ptx import emulator, offline
+from tools.ptx.memory import Buffer
 
 _WARPGROUP = 128
 # Keeps emulated executables apart from the others in jit's caches.
