@@ -17,7 +17,7 @@ lint: $(VENV)/development
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-docs: $(VENV)/base
+docs: $(VENV)/development
 	$(PYTHON) -m tools.api_reference
 
 static: $(VENV)/development

@@ -12,6 +12,9 @@ os.environ.pop("PALLAS_REDUCE_BACKEND", None)
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Users may set these, and the package must then work as it does without them.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tracing and lowering take most of the time, and these two make them quicker.
 jax.config.update("jax_traceback_in_locations_limit", 1)
 gc.set_threshold(100_000, 20, 100)
@@ -22,3 +25,9 @@ def _names_in_docstrings(doctest_namespace):
     import pallas_reduce
 
     doctest_namespace.update(jax=jax, jnp=jax.numpy, pr=pallas_reduce)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _keep_collections_short():
+    """JAX's caches hold millions of objects, which each full collection would visit."""
+    gc.freeze()

@@ -74,7 +74,8 @@ def _rehearse(args: argparse.Namespace) -> int:
     from benchmarks import timed
     from tools.ptx import offline
 
-    start, cases = time.monotonic(), timed.gpu_cases()
+    start = time.monotonic()
+    cases = timed.gpu_cases()
     for i, case in enumerate((c for c in cases if re.search(args.only, str(c))), 1):
         with offline.with_the_wheels_tools():
             prepared = timed.compile_all([case], offline.lower_for)[case]
@@ -90,7 +91,8 @@ def _rehearse(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
-    args, status = _parse(), 0
+    args = _parse()
+    status = 0
     if args.mode == "static":
         os.environ["JAX_PLATFORMS"] = "cpu"
         from benchmarks import static

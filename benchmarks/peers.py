@@ -42,6 +42,11 @@ def wait(result: Any) -> None:
     jax.block_until_ready(result)
 
 
+def _row_length(args: Sequence[jax.Array], backward: bool) -> int:
+    """For a backward pass, the cotangent comes before the operands."""
+    return args[1 if backward else 0].shape[-1]
+
+
 def _tensor(x: jax.Array) -> Any:
     torch = _need("torch")
     dtype = torch.int64 if x.dtype == np.int32 else getattr(torch, x.dtype.name)
@@ -54,7 +59,7 @@ def as_jax(arrays: Sequence[Any]) -> list[jax.Array]:
 
 
 def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
-    length = args[backward].shape[-1]
+    length = _row_length(args, backward)
     if op not in _IN_TORCH or (_on_gpu() and length not in _COMPILED_LENGTHS):
         return None
     torch = _need("torch")
@@ -79,7 +84,7 @@ def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
 def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
     """JAX shipped these Triton kernels up to 0.11. The norms take rank 3 and need an offset."""
     has_it = op in ("layer_norm", "rms_norm") or (op == "softmax" and not backward)
-    if not has_it or args[backward].shape[-1] > 16384:
+    if not has_it or _row_length(args, backward) > 16384:
         return None
     module = _need(f"jax.experimental.pallas.ops.gpu.{op}")
 
@@ -99,9 +104,10 @@ def _by_hand(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None
     _need("triton")
     from benchmarks import triton_kernels
 
-    if args[backward].shape[-1] > triton_kernels.LONGEST:
+    if _row_length(args, backward) > triton_kernels.LONGEST:
         return None
-    fn, ordered = getattr(triton_kernels, op), [*args[backward:], *args[:backward]]
+    fn = getattr(triton_kernels, op)
+    ordered = [*args[1:], args[0]] if backward else args
     if importlib.util.find_spec("jax_triton"):
         return functools.partial(jax.jit(fn), *ordered)
     return functools.partial(fn, *map(_tensor, ordered))

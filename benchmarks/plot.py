@@ -16,7 +16,8 @@ def draw(report: dict[str, Any], path: pathlib.Path, dtype: str = "bfloat16") ->
     rows = [
         r for r in report["rows"] if r["dtype"] == dtype and r["axis"] == -1 and r["shape"][0] > 1
     ]
-    names, lines = list(dict.fromkeys(name for r in rows for name in r["seconds"])), {}
+    names = list(dict.fromkeys(name for r in rows for name in r["seconds"]))
+    lines = {}
     for line, direction in zip(panels, ("forward", "forward + backward"), strict=True):
         line[0].set_ylabel("GB/s of floor bytes")
         for panel, op in zip(line, MAIN_OPS, strict=True):

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 import pallas_reduce as pr
 from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of
 from pallas_reduce._src.backends import mosaic
-from pallas_reduce._src.backends.mosaic.buffers import result_buffers
+from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.plan.hardware import GPUS, KIB
-from pallas_reduce._src.plan.schedules import Finish, Kernel
 from tools.ptx import emulator, harness, offline
 
 SIZE = 256 * 2**20
@@ -28,7 +27,7 @@ SIZE = 256 * 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`budget` is "all" for aligned rows, "none" where one read is not promised, else "bytes"."""
+    """`budget` is "all" for aligned rows, "reads" for rows read again, and else "bytes"."""
 
     op: str
     shape: Shape
@@ -38,7 +37,7 @@ class Case:
     budget: str = "all"
 
     def __str__(self) -> str:
-        where = f" axis {self.axis}" * (self.axis != -1)
+        where = "" if self.axis == -1 else f" axis {self.axis}"
         return f"{self.op} {self.dtype}{list(self.shape)}{where}"
 
 
@@ -58,7 +57,7 @@ def cases() -> Iterator[Case]:
         yield from (rows(op, length, budget="bytes") for length in (4097, 50257))
         columns = (64, 256, 4096), (32, 1024, 4096)
         yield from (Case(op, shape, axis=1, budget="bytes") for shape in columns)
-        yield from (rows(op, length, budget="none") for length in (2**20, 2**24))
+        yield from (rows(op, length, budget="reads") for length in (2**20, 2**24))
     for op in ("add_layer_norm", "add_rms_norm", "sum", "max", "var", "argmax"):
         yield rows(op, 4096, budget="bytes")
     yield from (rows("cross_entropy", length, budget="bytes") for length in (50257, 128256))
@@ -69,11 +68,12 @@ def cases() -> Iterator[Case]:
 
 @dataclasses.dataclass(frozen=True)
 class Figures:
-    """One direction of one case."""
+    """One direction of one case. `reread` are the bytes of its plan's further reads."""
 
     schedule: str
     kernels: int
     floor: int
+    reread: int
     moved: float
     wide_share: float
     spill_bytes: int
@@ -84,32 +84,36 @@ class Figures:
     has_weight_gradient: bool
 
     def misses(self, budget: str) -> list[str]:
+        margin = 1.10 if self.has_weight_gradient else 1.05
         limits = {
-            "bytes": self.moved / self.floor <= (1.10 if self.has_weight_gradient else 1.05),
+            "bytes": self.moved / self.floor <= margin,
+            "reads": self.moved / (self.floor + self.reread) <= margin,
             "spills": self.spill_bytes == 0,
             "conflicts": self.bank_conflicts == 0,
             "width": self.wide_share >= 0.95,
             "in flight": self.in_flight >= 32 * KIB,
             "instructions": self.instructions / self.floor <= 5,
         }
-        checked = {"all": list(limits), "bytes": ["bytes", "spills", "conflicts"], "none": []}
+        always = ["spills", "conflicts"]
+        checked = {"all": list(limits), "bytes": ["bytes", *always], "reads": ["reads", *always]}
         return [name for name in checked[budget] if not limits[name]]
 
 
-def _resident_blocks(kernel: Kernel, report: offline.Report) -> int:
-    gpu, threads = GPUS["h100"], report.launch.threads
+def _resident_blocks(kernel: GpuKernel, report: offline.Report) -> int:
+    gpu = GPUS["h100"]
+    threads = report.launch.threads
     registers = -(-report.registers // 8) * 8 * threads
     shared = (gpu.shared_bytes + KIB) // (report.launch.shared_bytes + KIB)
     launched = -(-report.launch.blocks // gpu.multiprocessors)
     return min(65536 // registers, shared, 2048 // threads, 32, launched)
 
 
-def _kernel_figures(kernel: Kernel) -> dict[str, Any]:
-    problem, report = kernel.problem, harness.report_kernel(kernel)
+def _kernel_figures(kernel: GpuKernel) -> dict[str, Any]:
+    problem = kernel.problem
+    report = harness.report_kernel(kernel)
     role = "total" if kernel.finish is Finish.ATOMIC else "output"
-    operands = zip(problem.operands, problem.graph.inputs, strict=True)
-    buffers = [harness.blank(shape, x.dtype, "input") for shape, x in operands]
-    buffers += [harness.blank(t.shape, t.dtype, role) for t in result_buffers(kernel)]
+    buffers = [harness.blank(x.shape, x.dtype, "input") for x in problem.operands]
+    buffers += [harness.blank(t.shape, t.dtype, role) for t in kernel.stored_buffers]
     # The second row too, as only the first is sure to be aligned.
     sample = range(min(kernel.grid, kernel.pieces * (1 if problem.looped else 2), 16))
     counts = emulator.run(report.launch, buffers, sample)
@@ -124,8 +128,11 @@ def _kernel_figures(kernel: Kernel) -> dict[str, Any]:
         traffic = buffer.loaded + buffer.stored
         # Smaller arrays stay in the cache and count once. Partial sums are also read back.
         is_streamed = buffer.data.size * 4 >= largest and not is_summed
-        size = traffic.total() * scale if is_streamed else buffer.data.size * (1 + is_summed)
-        moved, wide = moved + size, wide + size * traffic[16] / max(traffic.total(), 1)
+        size = (
+            traffic.total() * scale if is_streamed else buffer.data.size * (2 if is_summed else 1)
+        )
+        moved = moved + size
+        wide = wide + size * traffic[16] / max(traffic.total(), 1)
     sass_per_ptx = report.sass.total() / len(report.launch.module.code)
     return {
         "moved": moved,
@@ -148,15 +155,15 @@ def _figures(record: Any) -> Figures:
     for kernel in kernels:
         problem = kernel.problem
         if problem.shape == kernels[0].problem.shape:
-            arrays |= dict(zip(problem.graph.inputs, problem.operands, strict=True))
+            arrays |= {x.node: x for x in problem.operands}
     last = kernels[-1].problem
-    structs = [jax.ShapeDtypeStruct(shape, x.dtype) for x, shape in arrays.items() if x.is_row]
-    results = zip(last.results, last.graph.outputs, strict=True)
-    structs += [jax.ShapeDtypeStruct(shape, y.dtype) for shape, y in results if y.is_row]
+    row_operands = [x for x in arrays.values() if x.is_row]
+    row_results = [y for y in last.results if y.is_row]
     return Figures(
         schedule=record.schedule,
-        kernels=len(kernels) + bool(last.summed_rows),
-        floor=nbytes(structs),
+        kernels=len(kernels) + (1 if last.summed_rows else 0),
+        floor=nbytes([*row_operands, *row_results]),
+        reread=(record.passes - 1) * nbytes(row_operands),
         moved=moved,
         wide_share=sum(part["wide"] for part in parts) / moved,
         spill_bytes=sum(part["spills"] for part in parts),
@@ -213,7 +220,8 @@ def baseline(case: Case) -> list[tuple[int, int]]:
 
 
 def _lines(case: Case) -> tuple[list[str], bool]:
-    figures, lines = measure(case), []
+    figures = measure(case)
+    lines = []
     for i, (f, (kernels, moved)) in enumerate(zip(figures, baseline(case), strict=True)):
         floor = sum(part.floor for part in figures[: i + 1])
         cells = [
@@ -227,7 +235,7 @@ def _lines(case: Case) -> tuple[list[str], bool]:
             f"{sum(part.kernels for part in figures[: i + 1])} / {kernels}",
             f"{sum(part.moved for part in figures[: i + 1]) / floor:.2f} / {moved / floor:.2f}",
             ", ".join(f.misses(case.budget))
-            or {"all": "met", "bytes": "bytes met", "none": "-"}[case.budget],
+            or {"all": "met", "bytes": "bytes met", "reads": "reads met"}[case.budget],
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return lines, not any(f.misses(case.budget) for f in figures)

@@ -38,9 +38,8 @@ class Case:
     axis: int = -1
 
     def __str__(self) -> str:
-        return f"{self.op} {self.dtype}{list(self.shape)}" + f" axis {self.axis}" * (
-            self.axis != -1
-        )
+        where = "" if self.axis == -1 else f" axis {self.axis}"
+        return f"{self.op} {self.dtype}{list(self.shape)}{where}"
 
 
 def gpu_cases(size: int = 256 * 2**20) -> list[Case]:
@@ -77,8 +76,10 @@ def cpu_cases() -> Iterator[Case]:
 
 def _seconds(thunks: dict[str, Thunk], budget: float, calls: int) -> dict[str, float]:
     """Median seconds per call. Calls are queued `calls` at a time, to hide the dispatch."""
-    names, samples = list(thunks), {name: list[float]() for name in thunks}
-    order, deadline = random.Random(0), time.perf_counter() + budget
+    names = list(thunks)
+    samples = {name: list[float]() for name in thunks}
+    order = random.Random(0)
+    deadline = time.perf_counter() + budget
     while len(samples[names[0]]) < 6 or time.perf_counter() < deadline:
         for name in order.sample(names, len(names)):
             start = time.perf_counter()
@@ -95,7 +96,8 @@ def _disagreement(ours: Any, theirs: Any) -> jax.Array:
 
     def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
         unit = 2**-6 if a.dtype.itemsize == 2 else 1e-4
-        a, b = a.astype("float32").ravel(), b.astype("float32").ravel()
+        a = a.astype("float32").ravel()
+        b = b.astype("float32").ravel()
         return jnp.linalg.norm(a - b) / (unit * jnp.linalg.norm(b) + 1e-30)
 
     return jnp.stack(list(map(ratio, jax.tree.leaves(ours), jax.tree.leaves(theirs)))).max()
@@ -113,21 +115,24 @@ class Trial:
 
 def trials(case: Case) -> Iterator[Trial]:
     """The forward pass, and then forward + backward."""
-    workload, dtype = WORKLOADS[case.op], jnp.dtype(case.dtype)
+    workload = WORKLOADS[case.op]
+    dtype = jnp.dtype(case.dtype)
     operands = workload.operands(case.shape, case.axis, dtype)
     ours, plain = (functools.partial(fn, case.axis) for fn in (workload.ours, workload.plain))
     result = jax.eval_shape(ours, *operands)
 
     def draw(floor: int, backward: bool) -> tuple[list[Any], jax.Array]:
         """The arguments, and an array whose copy moves the floor's bytes."""
-        key, args = jax.random.key(9), workload.random(case.shape, case.axis, dtype)
+        key = jax.random.key(9)
+        args = workload.random(case.shape, case.axis, dtype)
         if backward:
             args.insert(0, jax.tree.map(lambda y: jax.random.normal(key, y.shape, y.dtype), result))
         return args, jax.random.bits(key, (floor // 8,), "uint32")
 
-    for backward in (False, True)[: 1 + workload.has_gradient]:
+    for backward in (False, True) if workload.has_gradient else (False,):
         if backward:
-            ours, plain = workload.with_gradients(ours), workload.with_gradients(plain)
+            ours = workload.with_gradients(ours)
+            plain = workload.with_gradients(plain)
         floor = workload.floor(operands, result, backward=backward)
         arguments = functools.partial(draw, floor, backward)
         args, half = jax.eval_shape(arguments)
@@ -169,7 +174,8 @@ def measure(
     trial: Trial, compiled: dict[str, Any], budget: float, rivals: peers.Peers
 ) -> dict[str, Any]:
     """One row of results."""
-    case, (args, half) = trial.case, compiled["draw"]()
+    case = trial.case
+    (args, half) = compiled["draw"]()
     thunks: dict[str, Thunk] = {
         "ours": functools.partial(compiled["ours"], *args),
         "xla": functools.partial(compiled["xla"], *args),
@@ -207,7 +213,8 @@ def run(
     rivals: peers.Peers,
 ) -> dict[str, Any]:
     """Saves after each case, and starts none after `limit` seconds."""
-    device, start = jax.devices()[0], time.monotonic()
+    device = jax.devices()[0]
+    start = time.monotonic()
     report: dict[str, Any] = {
         "hardware": processor() if device.platform == "cpu" else device.device_kind,
         "jax": jax.__version__,

@@ -45,7 +45,8 @@ def _layer_norm(
     N: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, WIDTH)
     inside = columns < N
     x = tl.load(x_ptr + row * N + columns, inside, 0.0).to(tl.float32)
     mean = tl.sum(x, 0) / N
@@ -70,7 +71,8 @@ def _layer_norm_backward(
     N: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    part, columns = tl.program_id(0), tl.arange(0, WIDTH)
+    part = tl.program_id(0)
+    columns = tl.arange(0, WIDTH)
     inside = columns < N
     scale = tl.load(scale_ptr + columns, inside, 0.0).to(tl.float32)
     dscale = tl.zeros((WIDTH,), tl.float32)
@@ -93,7 +95,8 @@ def _layer_norm_backward(
 
 def _call(kernel: Any, *args: Array, results: list[Any], grid: int = 0, **constants: Any) -> Any:
     """Each of `results` is a shape for float32 values, or None for an array like the first."""
-    (rows, length), x = args[0].shape, args[0]
+    (rows, length) = args[0].shape
+    x = args[0]
     width = triton.next_power_of_2(length)
     constants |= dict(num_warps=min(max(width // 512, 1), 16), N=length, WIDTH=width)
     if not isinstance(x, jax.Array):
@@ -127,7 +130,8 @@ def layer_norm(
     x: Array, scale: Array, offset: Array, cotangent: Array | None = None
 ) -> list[Array]:
     """The result, and with a cotangent the three gradients too."""
-    (rows, length), parts = x.shape, min(len(x), _PARTS)
+    (rows, length) = x.shape
+    parts = min(len(x), _PARTS)
     y, stats = _call(_layer_norm, x, scale, offset, results=[None, (rows, 2)])
     if cotangent is None:
         return [y]

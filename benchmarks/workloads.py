@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 import pallas_reduce as pr
+from pallas_reduce._src import dtypes
 
 Struct = jax.ShapeDtypeStruct
 Shape = tuple[int, ...]
@@ -42,7 +43,8 @@ class Workload:
         forward = nbytes((operands, result))
         if not backward:
             return forward
-        cotangent, gradient = nbytes(result), nbytes(operands[0])
+        cotangent = nbytes(result)
+        gradient = nbytes(operands[0])
         saved = gradient if self.reads_saved else 0
         return forward + cotangent + saved + gradient
 
@@ -69,7 +71,7 @@ class Workload:
                 low, high = (0, shape[axis]) if kind == "labels" else (-8, 8)
                 values = jax.random.randint(key, s.shape, low, high)
             else:
-                values = jax.random.normal(key, s.shape) + 3 * (kind == "positive")
+                values = jax.random.normal(key, s.shape) + (3 if kind == "positive" else 0)
             arrays.append(values.astype(s.dtype))
         return arrays
 
@@ -86,8 +88,7 @@ def with_gradients(fn: Function, without: Sequence[int] = ()) -> Function:
 
 
 def nbytes(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.shape) * x.dtype.itemsize // (1 + (x.dtype == jnp.int4)) for x in leaves)
+    return sum(math.prod(x.shape) * dtypes.bits(x.dtype) // 8 for x in jax.tree.leaves(tree))
 
 
 def _wide(x: Array) -> Array:
@@ -121,7 +122,8 @@ def _layer_norm(axis: int, x: Array, scale: Array, offset: Array) -> Array:
 
 def _with_residual(norm: Function) -> Function:
     def added(axis: int, x: Array, residual: Array, *weights: Array) -> tuple[Array, Array]:
-        total, info = _wide(x) + _wide(residual), jnp.finfo(x.dtype)
+        total = _wide(x) + _wide(residual)
+        info = jnp.finfo(x.dtype)
         total = lax.reduce_precision(total, info.nexp, info.nmant)
         return norm(axis, total, *weights).astype(x.dtype), total.astype(x.dtype)
 

@@ -80,7 +80,9 @@ class Llama:
     def _rotate(self, x: Array, positions: Array) -> Array:
         rates = self.rope_theta ** (-jnp.arange(0, self.head_size, 2) / self.head_size)
         angles = positions[:, None, None] * rates
-        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        (a, b) = jnp.split(x, 2, -1)
+        cos = jnp.cos(angles)
+        sin = jnp.sin(angles)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
     def _attend(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
@@ -92,7 +94,9 @@ class Llama:
     def hidden(
         self, parameters: Parameters, tokens: Array, start: Any = 0, cache: Cache | None = None
     ) -> tuple[Array, Cache]:
-        table, positions, updated = parameters[_EMBEDDING], start + jnp.arange(len(tokens)), []
+        table = parameters[_EMBEDDING]
+        positions = start + jnp.arange(len(tokens))
+        updated = []
         final = parameters["model.norm.weight"]
         x = table[0][tokens] * table[1][tokens, None] if isinstance(table, tuple) else table[tokens]
         x = x.astype(final.dtype)
@@ -105,7 +109,8 @@ class Llama:
             q, k, v = (
                 self._linear(p[f"{n}_proj"], h).reshape(len(x), -1, self.head_size) for n in "qkv"
             )
-            q, k = self._rotate(q, positions), self._rotate(k, positions)
+            q = self._rotate(q, positions)
+            k = self._rotate(k, positions)
             if cache is not None:
                 k, v = (
                     lax.dynamic_update_slice_in_dim(*pair, start, 0)
@@ -135,7 +140,8 @@ class Llama:
 
     def generate(self, parameters: Parameters, prompt: Array, count: int) -> Array:
         """Greedy decoding, one token at a time through the prompt too. Returns the new tokens."""
-        length, dtype = len(prompt) + count, parameters["model.norm.weight"].dtype
+        length = len(prompt) + count
+        dtype = parameters["model.norm.weight"].dtype
         empty = jnp.zeros((length, self.kv_heads, self.head_size), dtype)
 
         def step(i: Array, state: tuple[Array, Cache]) -> tuple[Array, Cache]:

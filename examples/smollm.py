@@ -60,7 +60,8 @@ def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, 
 
 
 def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) -> dict[str, Array]:
-    narrow, generated = _cast(parameters, "bfloat16"), {}
+    narrow = _cast(parameters, "bfloat16")
+    generated = {}
     for kind, weights in (("bfloat16", narrow), ("int8", llama.quantize(narrow))):
         for name, variant in reversed(_models(model).items()):
             compiled = (

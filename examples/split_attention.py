@@ -11,12 +11,15 @@ import pallas_reduce as pr
 @jax.jit
 def split_attention(queries: Array, keys: list[Array], values: list[Array]) -> Array:
     """Each part updates the running peak, the sum of weights and the weighted values."""
-    peak, total = jnp.full(len(queries), -jnp.inf), jnp.zeros(len(queries))
+    peak = jnp.full(len(queries), -jnp.inf)
+    total = jnp.zeros(len(queries))
     mixed = jnp.zeros((len(queries), values[0].shape[-1]))
     for part_keys, part_values in zip(keys, values, strict=True):
         scores = jnp.matmul(queries, part_keys.T, precision="highest")
-        previous, peak = peak, pr.max(scores, -1, initial=peak)
-        weights, decay = jnp.exp(scores - peak[:, None]), jnp.exp(previous - peak)
+        previous = peak
+        peak = pr.max(scores, -1, initial=peak)
+        weights = jnp.exp(scores - peak[:, None])
+        decay = jnp.exp(previous - peak)
         total = pr.sum(weights, -1, initial=total * decay)
         mixed = mixed * decay[:, None] + jnp.matmul(weights, part_values, precision="highest")
     return mixed / total[:, None]

@@ -16,7 +16,7 @@ import numpy as np
 
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import OPS, Case, standard_cases
-from pallas_reduce._src.plan import tables
+from pallas_reduce._src.plan import tuning_files
 
 __all__: list[str] = []
 _USUAL_OPS = ["softmax", "layer_norm", "rms_norm", "cross_entropy"]
@@ -40,9 +40,10 @@ def _check(cases: Iterable[Case]) -> int:
             records = pr.explain(case.compute, *case.arguments)
             ran = ", ".join(f"{r.backend} {r.schedule or ''}".strip() for r in records)
             excess = case.excess(jax.jit(case.compute)(*case.arguments))
-            outcome = f"{ran:32}{excess:.2f}" + "  MISMATCH" * (excess > 1)
+            outcome = f"{ran:32}{excess:.2f}{'  MISMATCH' if excess > 1 else ''}"
         except Exception as error:  # One broken case must not hide the others.
-            excess, outcome = np.inf, f"FAILED: {type(error).__name__}: {error}"
+            excess = np.inf
+            outcome = f"FAILED: {type(error).__name__}: {error}"
         verdicts.append(excess <= 1)
         print(f"{case!s:52}{outcome}", flush=True)
     print(f"\n{sum(verdicts)} of {len(verdicts)} cases are within their bounds.")
@@ -94,7 +95,7 @@ def _tune(args: argparse.Namespace) -> int:
         )
         print(f"{result.name}{list(result.shape)}: {outcome} ({result.tried} plans tried)")
     if any(result.plan for result in results):
-        print(f"Plans go to {args.path or tables.default_path()}")
+        print(f"Plans go to {args.path or tuning_files.default_path()}")
     return 1 if any(result.rejected for result in results) else 0
 
 

@@ -3,6 +3,7 @@
 import doctest
 import json
 import pathlib
+import re
 import tempfile
 
 import jax
@@ -16,6 +17,7 @@ from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import (
     BACKENDS,
     ROOT,
+    default_promotion,
     in_float64,
     normal,
     on,
@@ -26,11 +28,8 @@ from tests.helpers import (
 from tools import api_reference
 from tools.ptx import offline
 
-PAGES = [
-    path
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if ">>>" in path.read_text()
-]
+DOCS = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [path for path in DOCS if ">>>" in path.read_text()]
 CONFIG = dict(model_type="llama", num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
 CONFIG |= dict(hidden_size=32, rms_norm_eps=1e-5, rope_theta=1e4)
 LAYER = {
@@ -48,6 +47,7 @@ LAYER = {
 
 class ExampleTest(parameterized.TestCase):
     def setUp(self):
+        self.enter_context(default_promotion())
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
 
     def tiny_llama(self):
@@ -74,6 +74,14 @@ class ExampleTest(parameterized.TestCase):
             self.assertEqual(
                 doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed, 0
             )
+
+    def test_the_docs_links_lead_somewhere(self):
+        for page in DOCS:
+            for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+                target = page.parent / name if name else page
+                self.assertTrue(target.exists(), f"{page.name}: {name}")
+                if anchor:
+                    self.assertRegex(target.read_text().lower(), f"# {anchor.replace('-', '.')}\n")
 
     def test_demo(self):
         self.assertRegex(python("-m", "examples.demo"), r"(?s)worst.*layer_norm_bwd.*llvm.*H100")

@@ -9,7 +9,17 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
-from tests.helpers import BACKENDS, assert_close, assert_same_bits, in_float64, normal, on, vjp
+from tests.helpers import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    default_promotion,
+    in_float64,
+    in_turn,
+    normal,
+    on,
+    vjp,
+)
 
 X, G, W = normal(0, 3, 40), normal(1, 3, 40), normal(2, 40)
 FUNCTIONS = {
@@ -27,7 +37,10 @@ FUNCTIONS = {
 
 
 class FuseTest(parameterized.TestCase):
-    @parameterized.product(backend=BACKENDS, name=list(FUNCTIONS))
+    def setUp(self):
+        self.enter_context(default_promotion())
+
+    @parameterized.parameters(in_turn(backend=BACKENDS, name=list(FUNCTIONS)))
     def test_ordinary_jax_numpy(self, backend, name):
         def plain(g, x, w):
             y, pull = jax.vjp(jax.vmap(FUNCTIONS[name], (0, None)), x, w)

@@ -1,6 +1,7 @@
 """What the tests share: running on each back end, and comparing with float64."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 import subprocess
@@ -20,6 +21,16 @@ ROOT = pathlib.Path(__file__).parent.parent
 EMULATED = {"ptx": "mosaic", "triton": "triton"}
 BACKENDS = ["xla", "llvm", "ptx"]
 KERNEL_BACKENDS = BACKENDS[1:]
+# How many draws the property tests make in a long run, or 0. A long run also samples nothing.
+LONG = int(os.environ.get("PALLAS_REDUCE_LONG") or 0)
+
+
+def in_turn(**choices):
+    """Test parameters in which every value occurs. A long run has every combination."""
+    lists = [list(values) for values in choices.values()]
+    turns = range(max(map(len, lists)))
+    rows = itertools.product(*lists) if LONG else ([x[i % len(x)] for x in lists] for i in turns)
+    return [dict(zip(choices, row, strict=True)) for row in rows]
 
 
 def require_toolchain(backend="mosaic"):
@@ -51,6 +62,13 @@ def on(backend):
     assert runs, "no kernel ran"
 
 
+@contextlib.contextmanager
+def default_promotion():
+    """For code that is not the package's, and that mixes dtypes or ranks as users' code does."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def check_case(case, backend, **options):
     """Asserts that a case keeps its bounds, and returns the emulated kernels' runs."""
     with jax.enable_x64(case.dtype == "float64"):
@@ -77,7 +95,7 @@ def f64(x):
     return np.asarray(x).astype(np.float64)
 
 
-def assert_close(got, want, rtol=2e-5, atol=2e-6):
+def assert_close(got, want, rtol=1e-5, atol=1e-6):
     """The same structure and shapes, close values, and NaN or infinity in the same places."""
     if isinstance(got, tuple | list | dict):
         assert len(got) == len(want)
@@ -106,7 +124,7 @@ def vjp(fn, cotangent, *args):
 
 def in_float64(fn, *args):
     """A plain JAX function in float64: the oracle for derivatives with no closed form at hand."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), default_promotion():
         wide = [f64(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in args]
         return jax.device_get(jax.jit(fn)(*wide))
 

@@ -1,28 +1,49 @@
 """Writes docs/api.md from the docstrings: `python -m tools.api_reference`."""
 
+from __future__ import annotations
+
 import inspect
 import pathlib
 import re
+import types
+from collections.abc import Callable
+from typing import Any
 
 import pallas_reduce as pr
+from pallas_reduce import equinox, flax
+from pallas_reduce._src.explain import Record
 
 
-def _signature(fn):
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
     signature = inspect.signature(fn)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     return inspect.Signature(bare)
 
 
-def _entry(name):
-    prose, marker, example = inspect.getdoc(getattr(pr, name)).partition(">>>")
-    prose = re.sub(r"^  (\w+):", r"- `\1`:", prose.replace("Args:\n", ""), flags=re.M)
-    title = f"## {name}\n\n`pr.{name}{_signature(getattr(pr, name))}`"
-    return f"{title}\n\n{prose}```python\n{marker}{example}\n```\n"
+def _prose(item: Any) -> str:
+    """A docstring as Markdown."""
+    prose, marker, example = inspect.getdoc(item).partition(">>>")
+    prose = re.sub(r"(Args|Attributes):\n", "", prose)
+    prose = re.sub(r"^  ([\w, ]+):", r"- `\1`:", prose, flags=re.M)
+    return f"{prose}```python\n{marker}{example}\n```\n" if marker else f"{prose}\n"
 
 
-def text():
+def _function(name: str) -> str:
+    fn = getattr(pr, name)
+    return f"## {name}\n\n`pr.{name}{_signature(fn)}`\n\n{_prose(fn)}"
+
+
+def _layers(module: types.ModuleType) -> str:
+    items = {name: getattr(module, name) for name in module.__all__}
+    entries = (f"### {name}\n\n{_prose(item)}" for name, item in items.items() if callable(item))
+    return "\n".join([f"## {module.__name__}\n\n{_prose(module)}", *entries])
+
+
+def text() -> str:
     head = "# API reference\n\n`make docs` builds this page from the docstrings.\n"
-    return "\n".join([head, *map(_entry, sorted(pr.__all__))])
+    records = f"## The records of explain\n\n{_prose(Record)}"
+    layers = map(_layers, (flax, flax.linen, equinox))
+    return "\n".join([head, *map(_function, sorted(pr.__all__)), records, *layers])
 
 
 if __name__ == "__main__":

@@ -47,13 +47,15 @@ def dump(package: pathlib.Path, backend: str, folder: pathlib.Path, only: str) -
 
 
 def differences(old: pathlib.Path, new: pathlib.Path) -> dict[str, list[str]]:
-    """The changed lines of each file that differs between two folders of kernels."""
+    """The changed lines of each file that differs between two folders, or that failed."""
     found = {}
     for name in sorted({path.name for folder in (old, new) for path in folder.iterdir()}):
         paths = old / name, new / name
         before, after = (p.read_text().splitlines() if p.exists() else [] for p in paths)
         if before != after:
             found[name] = list(difflib.unified_diff(before, after, lineterm="", n=0))[2:]
+        elif after and after[0].startswith("FAILED"):
+            found[name] = after
     return found
 
 

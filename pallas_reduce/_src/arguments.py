@@ -1,26 +1,22 @@
-"""Checking the arguments that operations share, and compiling operations."""
+"""Checking the arguments that operations share."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import compat, config, dtypes
+from pallas_reduce._src import dtypes
 
 Axis = int | Sequence[int] | None
-AxisName = Any
-T = TypeVar("T")
+AxisName = Hashable | tuple[Hashable, ...]
 
-_ARRAYS = (jax.Array, np.ndarray)
-_ARRAY_LIKE = (*_ARRAYS, np.generic, bool, int, float, complex)
+_ARRAY_LIKE = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
 def unwrapped(x: Any) -> Any:
@@ -29,7 +25,7 @@ def unwrapped(x: Any) -> Any:
     return jnp.asarray(x) if is_wrapper else x
 
 
-def as_array(name: str, argument: str, x: Any) -> Array:
+def as_array(name: str, argument: str, x: object) -> Array:
     if not isinstance(x, _ARRAY_LIKE):
         raise TypeError(
             f"{name}: {argument} must be an array or a scalar, but is a {type(x).__name__}."
@@ -101,47 +97,3 @@ def masked(name: str, x: Array, where: Array | None) -> Array:
     shape = [wanted if size == 1 else size for size, wanted in zip(x.shape, sizes, strict=False)]
     check_broadcasts(name, "where", where, shape)
     return jnp.broadcast_to(x, shape)
-
-
-def operation(fn: Callable[..., T]) -> Callable[..., T]:
-    """Compiles `fn(name, *arrays, **options)`, so that a repeated eager call is one dispatch.
-
-    Arrays may be None. An option is static unless it is an array; `axis` always is.
-    """
-    parameters = list(inspect.signature(fn).parameters)[1:]
-
-    @functools.lru_cache(maxsize=1024)
-    def compiled(name: str, backend: str, *static: tuple[str, Any]) -> Callable[..., T]:
-        options = dict(static)
-        if "axis" in options:
-            options["axis"] = static_axis(name, options["axis"])
-
-        def run(*arrays: Any, **traced: Any) -> T:
-            given = [
-                None if x is None and i else as_array(name, parameters[i], x)
-                for i, x in enumerate(arrays)
-            ]
-            with config.use_backend(backend):
-                return fn(name, *given, **options, **traced)
-
-        return jax.jit(compat.as_one_operation(run, name))
-
-    def dispatch(name: str, *arrays: Any, **options: Any) -> T:
-        backend, traced = config.current_backend(), {}
-        arrays = tuple(map(unwrapped, arrays))
-        options = {key: unwrapped(value) for key, value in options.items()}
-        try:
-            call = compiled(name, backend, *options.items())
-        except TypeError:  # An option is an array or a list, and has no hash.
-            if "axis" in options:
-                options["axis"] = static_axis(name, options["axis"])
-            traced = {k: options.pop(k) for k in list(options) if isinstance(options[k], _ARRAYS)}
-            call = compiled(name, backend, *options.items())
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
-            return call(*arrays, **traced)
-        # Step by step, `debug_nans` would stop at NaN and infinities that are only there as
-        # fillers.
-        with jax.disable_jit(False):
-            return call(*arrays, **traced)
-
-    return dispatch

@@ -19,6 +19,10 @@ from jax.interpreters import partial_eval
 Jaxpr = Any
 Equation = Any
 Aval = Any
+LoweringContext = Any
+Device = Any
+Atom = Any  # A variable or a literal.
+Size = Any  # An integer, or a symbolic dimension.
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,7 +39,7 @@ def user_line(eqn: Equation) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
-def outside_mesh() -> AbstractContextManager[Any]:
+def outside_mesh() -> AbstractContextManager[object]:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
@@ -72,21 +76,21 @@ def with_varying_axes(aval: Aval, names: frozenset[Any]) -> Aval:
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=names))
 
 
-def without_varying_axes(ctx: Any) -> Any:
+def without_varying_axes(ctx: LoweringContext) -> Any:
     """A lowering context for plain per-device code. By then the types have been checked."""
     return ctx.replace(avals_in=[with_varying_axes(a, frozenset()) for a in ctx.avals_in])
 
 
-def device_count(ctx: Any) -> int:
+def device_count(ctx: LoweringContext) -> int:
     """How many devices XLA partitions over; 1 inside `shard_map`, whose mesh says the rest."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
-def is_export(ctx: Any) -> bool:
+def is_export(ctx: LoweringContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def default_device() -> Any:
+def default_device() -> Device:
     return backend.get_default_device()
 
 
@@ -118,11 +122,11 @@ def default_platform() -> str:
     return "cuda" if getattr(device, "compute_capability", "")[:1].isdigit() else "rocm"
 
 
-def platforms(ctx: Any) -> tuple[str, ...]:
+def platforms(ctx: LoweringContext) -> tuple[str, ...]:
     return tuple(ctx.module_context.platforms)
 
 
-def local_gpus(ctx: Any = None) -> list[Any]:
+def local_gpus(ctx: LoweringContext | None = None) -> list[Device]:
     """This process's GPUs: those of the client that will compile, or else the default device's."""
     default = default_device()
     for client in (ctx and ctx.module_context.backend, default.client):
@@ -132,7 +136,7 @@ def local_gpus(ctx: Any = None) -> list[Any]:
     return []
 
 
-def once_per_module(ctx: Any, compute: Callable[[Any], T]) -> T:
+def once_per_module(ctx: LoweringContext, compute: Callable[[Any], T]) -> T:
     """`compute(ctx)`, remembered for as long as the module is being lowered."""
     cache = getattr(ctx.module_context, "cached_primitive_lowerings", {})
     if compute not in cache:
@@ -140,7 +144,7 @@ def once_per_module(ctx: Any, compute: Callable[[Any], T]) -> T:
     return cache[compute]
 
 
-def program_being_lowered() -> Any:
+def program_being_lowered() -> Jaxpr | None:
     """The whole jaxpr that the running lowering rule is a part of, or None if it cannot be found.
 
     JAX shows a rule nothing but its own equation, and later readers of an operand are not in the
@@ -154,7 +158,7 @@ def program_being_lowered() -> Any:
     return found if hasattr(found, "eqns") else None
 
 
-def donated_arguments(ctx: Any, jaxpr: Any) -> dict[int, int | None]:
+def donated_arguments(ctx: LoweringContext, jaxpr: Jaxpr) -> dict[int, int | None]:
     """Maps the index of each donated argument to the result that JAX has paired it with, if any."""
     main = next(iter(ctx.module_context.module.body.operations), None)
     if main is None or "arg_attrs" not in main.attributes:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 
 from pallas_reduce._src.backends import llvm
-from pallas_reduce._src.backends.choice import BACKENDS
+from pallas_reduce._src.backends.catalog import BACKENDS
 
+_NAMES = ("auto", *BACKENDS)
 _VARIABLE = "PALLAS_REDUCE_BACKEND"
 # A user context is part of jit's cache key.
 _chosen = jax.make_user_context(default_value=None)
 
 
-def _checked(name: Any, source: str) -> str:
-    if name not in BACKENDS:
-        known = ", ".join(map(repr, BACKENDS))
+def _checked(name: str, source: str) -> str:
+    if name not in _NAMES:
+        known = ", ".join(map(repr, _NAMES))
         raise ValueError(f"{source}: unknown back end {name!r}. Choose one of {known}.")
     return name
 
 
-def use_backend(name: str) -> AbstractContextManager[Any]:
+def use_backend(name: str) -> AbstractContextManager[object]:
     """Chooses the back end for the calls traced inside a `with` block, and for their derivatives.
 
     "auto" takes the best one that can serve each call. A back end chosen by name serves the call

@@ -6,10 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 
 BOOL = np.dtype(bool)
-INT32, UINT32 = np.dtype("int32"), np.dtype("uint32")
-INT64, UINT64 = np.dtype("int64"), np.dtype("uint64")
-FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
-FLOAT16, BFLOAT16 = np.dtype("float16"), np.dtype(jnp.bfloat16)
+INT32 = np.dtype("int32")
+UINT32 = np.dtype("uint32")
+INT64 = np.dtype("int64")
+UINT64 = np.dtype("uint64")
+FLOAT32 = np.dtype("float32")
+FLOAT64 = np.dtype("float64")
+FLOAT16 = np.dtype("float16")
+BFLOAT16 = np.dtype(jnp.bfloat16)
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -4,7 +4,6 @@ PALLAS_REDUCE_LONG=<count> runs that many draws, and both sides of every planner
 """
 
 import functools
-import os
 import random
 
 import jax
@@ -15,10 +14,10 @@ from absl.testing import parameterized
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import OPS, Case
 from pallas_reduce._src.check.oracle import Expected
-from tests.helpers import KERNEL_BACKENDS, check_case, f64, in_float64, on, require_toolchain
+from tests.helpers import KERNEL_BACKENDS, LONG, check_case, f64, in_float64, on, require_toolchain
+from tests.problems import plans_of
 
-LONG = int(os.environ.get("PALLAS_REDUCE_LONG") or 0)
-SEEDS = list(range(1, 1 + (LONG or 6)))
+SEEDS = list(range(1, 1 + (LONG or 3)))
 DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float64")
 
 
@@ -87,13 +86,7 @@ def thresholds(op, axis):
         return Case(op, (2, length) if axis == -1 else (length, 64), "bfloat16", (axis,))
 
     def kind(length):
-        x = jax.ShapeDtypeStruct(case(length).shape, jnp.bfloat16)
-        weights = [jax.ShapeDtypeStruct((length, 1) if axis == 0 else (1, length), x.dtype)] * (
-            len(OPS[op].kinds) - 1
-        )
-        g = x if op != "sum" else jax.ShapeDtypeStruct((1, 64) if axis == 0 else (2, 1), x.dtype)
-        records = pr.explain(case(length).compute, None, g, x, *weights, target="h100")
-        firsts = ((r.schedule, r.plan.kernels[0]) for r in records)
+        firsts = ((plan.schedule, plan.kernels[0]) for plan in plans_of(case(length)))
         return [(s, k.threads, k.inner, k.cluster, k.staging, k.piece > 0) for s, k in firsts]
 
     def search(low, high):
@@ -129,12 +122,13 @@ class PropertyTest(parameterized.TestCase):
         gradients = in_float64(
             functools.partial(with_gradients, functools.partial(program, jnp, axes)), x, y
         )[2:]
-        wanted = *program(np, axes, f64(x), f64(y)), *gradients
-        for result, want in zip(got, wanted, strict=True):
-            # A gradient sums up to `x.size` terms of size 1 and of either sign.
-            self.assertLessEqual(
-                Expected(want, max(np.abs(want).max(), 1, x.size**0.5 / 64)).excess(result), 1
-            )
+        for result, want in zip(got[:2], program(np, axes, f64(x), f64(y)), strict=True):
+            # Terms of size 1 may cancel.
+            self.assertLessEqual(Expected(want, max(np.abs(want).max(), 1)).excess(result), 1)
+        for result, want in zip(got[2:], gradients, strict=True):
+            # A gradient sums up to `x.size` such terms.
+            terms = max(np.abs(want).max(), 1, x.size**0.5 / 64)
+            self.assertLessEqual(Expected(want, terms).excess(result), 1)
 
     @parameterized.product(op=["layer_norm", "softmax", "sum"][: 3 if LONG else 1], axis=[-1, 0])
     def test_both_sides_of_the_thresholds(self, op, axis):

@@ -5,7 +5,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from pallas_reduce._src.plan.thresholds import THRESHOLDS
+from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS
 from tests.helpers import assert_close, f64, normal, on, require_toolchain
 
 with_table = pr.fuse(lambda x, table, w: (x + table) * w)
@@ -58,8 +58,10 @@ class SumsOverRowsTest(parameterized.TestCase):
         args = f32(batch, 8, 512, 512), f32(8, 512, 512)
         with on("llvm"):
             forward, backward = pr.explain(step, *args)
-        self.assertGreaterEqual(backward.plan.chunks, min(forward.plan.chunks, 64))
-        held = jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes
+            compiled = jax.jit(step).lower(*args).compile()
+        forward, backward = (record.plan.kernels[0] for record in (forward, backward))
+        self.assertGreaterEqual(backward.chunks, min(forward.chunks, 64))
+        held = compiled.memory_analysis().temp_size_in_bytes
         self.assertLess(held, 4 * args[0].size / 8, "partial sums must stay a small share")
 
     def test_no_gpu_thread_adds_up_too_many_rows(self):

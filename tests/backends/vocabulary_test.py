@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +12,26 @@ from jax import lax
 
 import pallas_reduce as pr
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends import catalog, choice
+from pallas_reduce._src.ir import vocabulary
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import lowering
-from pallas_reduce._src.program import tracing
 from pallas_reduce._src.program.program import Program
-from tests.helpers import BACKENDS, assert_close, assert_same_bits, f64, on, require_toolchain
+from tests.helpers import BACKENDS, LONG, assert_close, assert_same_bits, f64, on, require_toolchain
 from tools.ptx import offline
 
 DTYPES = """bool int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64
 float8_e4m3fn float16 bfloat16 float32 float64 complex64""".split()
-UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil conj cos cosh erf erfc exp exp2 expm1
-floor imag is_finite log log1p logistic neg real round rsqrt sign sin sinh sqrt square tan tanh
-bitwise_not""".split()
+UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil conj cos cosh erf erf_inv erfc exp exp2
+expm1 floor imag is_finite log log1p logistic neg real round rsqrt sign sin sinh sqrt square tan
+tanh bitwise_not""".split()
 BINARY = """add atan2 complex div eq ge gt le lt max min mul ne pow rem sub shift_left
 shift_right_arithmetic shift_right_logical bitwise_and bitwise_or bitwise_xor""".split()
 REDUCERS = "sum prod max min all any argmax argmin".split()
 # Only JAX's own derivative rules make these, and fuse_test.py differentiates every function.
 FROM_RULES = {"add_any", "fma", "fmuladd", "one_minus_square", "polynomial"}
+# These have no primitive of their name, at least in older JAX.
+NO_PRIMITIVE = {"log2", "nan_unless_zero", "round_even"}
 
 
 def unary(fn):
@@ -51,6 +54,14 @@ OPERATIONS = {
 }
 TARGETS = {"llvm": "cpu", "mosaic": "cuda", "triton": "cuda", "amd": "rocm"}
 LENGTH = 8
+# Every width and both signs occur without these.
+SIMILAR_DTYPES = () if LONG else ("uint4", "uint8", "int16", "uint32", "int64")
+
+
+def targets_for(dtype):
+    """XLA runs JAX's own primitives, and AMD the same emitter as "triton", so they take turns."""
+    others = ["xla", "amd"]
+    return ["llvm", "mosaic", "triton", *(others if LONG else [others[DTYPES.index(dtype) % 2]])]
 
 
 def in_dtype(dtype, operation):
@@ -67,7 +78,7 @@ def graphs(dtype):
             continue  # JAX traces these, but cannot compile them.
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             found[name] = jax.make_jaxpr(operation)(row, row)
-    return {name: Program(name, closed, LENGTH).flattened[0] for name, closed in found.items()}
+    return {name: Program(name, closed, LENGTH).graph for name, closed in found.items()}
 
 
 def together(dtype, names):
@@ -109,12 +120,12 @@ def assert_agrees(got, want, name):
     np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol, 1e-37, err_msg=name)
 
 
-def objection(backend, platform, graph):
+def why_not(backend, platform, graph):
     shape = (2, LENGTH)
     results = tuple(shape if y.is_row else (2, 1) for y in graph.outputs)
-    problem = Problem(graph, shape, (1,), (shape, shape), results)
+    problem = Problem.of(graph, shape, (1,), (shape, shape), results)
     target = lowering.target_on(platform, jax.sharding.get_abstract_mesh())
-    return choice.objection(backend, problem, target)
+    return choice.why_not(catalog.BACKENDS[backend], problem, target)
 
 
 def lower_for_amd(fn, *args):
@@ -136,16 +147,22 @@ class VocabularyTest(parameterized.TestCase):
                 used.update(
                     e.primitive.name for e in jax.make_jaxpr(OPERATIONS[name])(row, row).eqns
                 )
-        # Older JAX has no such primitive.
-        self.assertContainsSubset(tracing.ELEMENTWISE - FROM_RULES - {"log2"}, used)
+        allowed = set(filter(vocabulary.is_elementwise, vocabulary.OPERATIONS))
+        allowed |= set(vocabulary._TRANSLATIONS)
+        self.assertContainsSubset(allowed - FROM_RULES - NO_PRIMITIVE, used)
 
-    @parameterized.product(target=["xla", *TARGETS], dtype=DTYPES)
+    @parameterized.parameters(
+        (target, dtype)
+        for dtype in DTYPES
+        if dtype not in SIMILAR_DTYPES
+        for target in targets_for(dtype)
+    )
     def test_is_right_or_is_declined_with_a_reason(self, target, dtype):
         backend = "triton" if target == "amd" else target
         if backend in ("mosaic", "triton"):
             require_toolchain(backend)
         reasons = {
-            name: None if target == "xla" else objection(backend, TARGETS[target], graph)
+            name: None if target == "xla" else why_not(backend, TARGETS[target], graph)
             for name, graph in graphs(dtype).items()
         }
         for reason in filter(None, reasons.values()):
@@ -181,7 +198,7 @@ class ExactnessTest(parameterized.TestCase):
             if (backend, dtype) == ("triton", "float64"):
                 require_toolchain("triton")
                 (record,) = pr.explain(pr.fuse(lax.rem), a, b, target="rocm")
-                return self.assertRegex(record.reason, "not triton: .*remainder")
+                return self.assertRegex(record.reason, "not triton: .*no 'rem' of float64")
             with on(backend):
                 got = np.asarray(pr.fuse(lax.rem)(a, b))
             want = np.fmod(a, b)
@@ -208,3 +225,16 @@ class ExactnessTest(parameterized.TestCase):
         with on(backend), np.errstate(all="ignore"):
             got = pr.fuse(lambda x: (jnp.exp2(x), jnp.log2(x)))(x)
             assert_close(got, (np.exp2(f64(x)).astype("f4"), np.log2(f64(x))), rtol=1e-6, atol=0)
+
+    @parameterized.parameters([*BACKENDS, "triton"])
+    def test_erf_inv_up_to_its_poles(self, backend):
+        near_one = 1 - np.geomspace(2**-24, 1, 300)
+        x = np.concatenate([near_one, -near_one, np.linspace(-0.99, 0.99, 399)]).astype("f4")
+        want = np.vectorize(statistics.NormalDist().inv_cdf)((1 + f64(x)) / 2) / np.sqrt(2)
+        edges = np.float32([1, -1, 1.5, np.nan, -np.inf, 1e-30])
+        with on(backend):
+            got, slope = jax.jvp(pr.fuse(lax.erf_inv), (x,), (np.ones_like(x),))
+            at_edges = pr.fuse(lax.erf_inv)(edges)
+        assert_close(got, want, rtol=1e-5 if backend == "xla" else 5e-7, atol=1e-15)
+        assert_close(slope, np.sqrt(np.pi) / 2 * np.exp(f64(got) ** 2), atol=0)
+        assert_close(at_edges, [np.inf, -np.inf, *[np.nan] * 3, np.sqrt(np.pi) / 2e30], atol=0)

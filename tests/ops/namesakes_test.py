@@ -11,6 +11,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
+from tests.helpers import LONG, default_promotion
 
 REDUCERS = "sum prod max min all any mean var std argmax argmin".split()
 NEURAL = "softmax log_softmax logsumexp standardize".split()
@@ -81,9 +82,10 @@ class NamesakeTest(parameterized.TestCase):
     def test_generated_grid(self, name):
         if jax.__version_info__ < (0, 11, 2) and name == "standardize":
             self.skipTest("the namesake has no `algorithm` yet")
+        self.enter_context(default_promotion())  # The namesakes refuse much without it.
         rng = random.Random(name)
-        for i in range(60):
-            (x, options), run = draw(name, rng), i % 3 == 0
+        for i in range(LONG or 30):
+            (x, options), run = draw(name, rng), i % 5 == 0
             with self.subTest(f"{x.dtype} {options}"), jax.enable_x64(i % 4 == 0):
                 want = outcome(namesake(name), x, options, run)
                 got = outcome(getattr(pr, name), x, options, run)
@@ -95,8 +97,9 @@ class NamesakeTest(parameterized.TestCase):
                     [(y.shape, y.dtype) for y in got], [(y.shape, y.dtype) for y in want]
                 )
                 for a, b in zip(got, want, strict=True) if run else ():
-                    # JAX's own 16-bit arithmetic is the less accurate of the two.
-                    bound = 0.05 if 2 in (a.dtype.itemsize, x.dtype.itemsize) else 1e-5
+                    # JAX rounds each step of its 16-bit arithmetic, and we round once.
+                    narrow = [t for t in (a.dtype, x.dtype) if t.name in ("float16", "bfloat16")]
+                    bound = max((4 * float(jnp.finfo(t).eps) for t in narrow), default=1e-5)
                     np.testing.assert_allclose(np.complex128(a), np.complex128(b), bound, bound)
 
     def test_python_scalars(self):

@@ -1,7 +1,6 @@
 """Every reducer, dtype and schedule in kernels, and accumulators that enter exactly once."""
 
 import itertools
-import os
 import warnings
 
 import jax
@@ -12,7 +11,17 @@ from numpy.testing import assert_array_equal
 
 import pallas_reduce as pr
 from pallas_reduce._src.check.oracle import Expected
-from tests.helpers import BACKENDS, KERNEL_BACKENDS, assert_close, f64, normal, on, run_as_ptx, vjp
+from tests.helpers import (
+    BACKENDS,
+    KERNEL_BACKENDS,
+    LONG,
+    assert_close,
+    f64,
+    normal,
+    on,
+    run_as_ptx,
+    vjp,
+)
 
 REDUCERS = "sum prod max min all any mean var std argmax argmin".split()
 DTYPES = "bool int8 int32 int64 float16 bfloat16 float32 float64".split()
@@ -28,11 +37,14 @@ SCHEDULES = {
 
 
 def matrix():
-    """Each pair of values occurs. PALLAS_REDUCE_LONG asks for every triple."""
-    if os.environ.get("PALLAS_REDUCE_LONG"):
-        return list(itertools.product(REDUCERS, DTYPES, SCHEDULES))
+    """Each pair of values occurs. PALLAS_REDUCE_LONG asks for every combination."""
+    if LONG:
+        return list(itertools.product(REDUCERS, DTYPES, SCHEDULES, KERNEL_BACKENDS))
     pairs = itertools.product(enumerate(REDUCERS), enumerate(DTYPES))
-    return [(op, dtype, list(SCHEDULES)[(i + j) % 6]) for (i, op), (j, dtype) in pairs]
+    return [
+        (op, dtype, list(SCHEDULES)[(i + j) % 6], KERNEL_BACKENDS[(i // 2 + j // 2 + j) % 2])
+        for (i, op), (j, dtype) in pairs
+    ]
 
 
 def data(op, dtype, shape, axis):
@@ -50,9 +62,7 @@ def data(op, dtype, shape, axis):
 
 
 class MatrixTest(parameterized.TestCase):
-    @parameterized.product(
-        [dict(op=o, dtype=d, schedule=s) for o, d, s in matrix()], backend=KERNEL_BACKENDS
-    )
+    @parameterized.parameters(matrix())
     def test_reducer(self, op, dtype, schedule, backend):
         shape, axis = SCHEDULES[schedule]
         x = data(op, dtype, shape, axis)

@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import choice
+from pallas_reduce._src.backends import execute
 from tests.helpers import require_toolchain
 from tools.ptx import offline
 
@@ -136,7 +136,7 @@ def misaligned_slices(program):
 
 
 def without_barriers():
-    return mock.patch.object(choice, "_on_a_boundary", lambda array, *_: array)
+    return mock.patch.object(execute, "_on_a_boundary", lambda array, *_: array)
 
 
 class AlignmentTest(parameterized.TestCase):

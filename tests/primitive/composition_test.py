@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
-from tests.helpers import BACKENDS, assert_close, in_float64, normal, on, python
+from tests.helpers import BACKENDS, assert_close, in_float64, in_turn, normal, on, python
 
 X, W, B = normal(0, 3, 4, 8), normal(1, 3, 8), normal(2, 8)
 
@@ -50,7 +50,7 @@ TRANSFORMS = {
 
 
 class CompositionTest(parameterized.TestCase):
-    @parameterized.product(backend=BACKENDS, name=list(TRANSFORMS))
+    @parameterized.parameters(in_turn(backend=BACKENDS, name=list(TRANSFORMS)))
     def test_transformation(self, backend, name):
         with on(backend):
             got = jax.device_get(jax.jit(TRANSFORMS[name](ours))(X, W, B))

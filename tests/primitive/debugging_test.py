@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from jax.experimental import checkify
 
 import pallas_reduce as pr
-from tests.helpers import assert_close, f64, normal, on
+from tests.helpers import assert_close, f64, in_turn, normal, on
 
 X, W = normal(0, 3, 8), normal(1, 8)
 SOME, NONE = np.arange(8) < 5, np.arange(24).reshape(3, 8) > 7  # NONE masks the first row whole.
@@ -27,7 +27,7 @@ SOUND = {
     "logsumexp with a mask": lambda x: pr.logsumexp(x, -1, where=SOME),
     "max with a mask": lambda x: pr.max(x, -1, where=NONE, initial=-9.0),
     "min": lambda x: pr.min(x, -1),
-    "prod with zeros": lambda x: pr.prod(x * SOME, -1),
+    "prod with zeros": lambda x: pr.prod(jnp.where(SOME[None], x, 0), -1),
     "std of equal values": lambda x: pr.std(x * 0, -1),
     "var with a mask": lambda x: pr.var(x, -1, where=SOME),
     "mean with a mask": lambda x: pr.mean(x, -1, where=SOME),
@@ -90,7 +90,7 @@ class DebugNansTest(parameterized.TestCase):
         with jax.debug_nans(True), context(), raises:
             wrap(jax.grad(pr.fuse(my_norm)))(jnp.zeros(4))
 
-    @parameterized.product(mode=list(MODES), name=[*SOUND, *WITH_INFINITIES])
+    @parameterized.parameters(in_turn(mode=list(MODES), name=[*SOUND, *WITH_INFINITIES]))
     def test_there_is_no_false_alarm(self, mode, name):
         wrap, context = MODES[mode]
         fn = wrap(both_ways((SOUND | WITH_INFINITIES)[name]))
@@ -125,7 +125,7 @@ class LocalPrecisionTest(parameterized.TestCase):
             with jax.enable_x64(True):
                 wide = x.astype("float64") + 2**40
                 spread = pr.var(wide, -1) + pr.fuse(lambda r: r.max() - r.min())(wide)
-                return (spread + pr.argmax(wide, -1)).astype("float32")
+                return (spread + pr.argmax(wide, -1).astype("f8")).astype("float32")
 
         x = np.round(X * 64) / 64
         with on(backend):

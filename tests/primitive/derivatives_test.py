@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from tests.helpers import BACKENDS, assert_close, f64, in_float64, normal, on
+from tests.helpers import BACKENDS, assert_close, f64, in_float64, in_turn, normal, on
 
 X, V, W, LABELS = normal(0, 2, 5), normal(1, 2, 5), normal(2, 5), np.int32([3, 0])
 
@@ -56,7 +56,7 @@ def residuals(fn, *args):
 
 
 class DerivativeTest(parameterized.TestCase):
-    @parameterized.product(backend=BACKENDS, name=list(SMOOTH))
+    @parameterized.parameters(in_turn(backend=BACKENDS, name=list(SMOOTH)))
     def test_forward_mode_and_higher_orders(self, backend, name):
         op, formula = SMOOTH[name]
         weights = normal(3, *formula(f64(X)).shape)
@@ -69,7 +69,7 @@ class DerivativeTest(parameterized.TestCase):
             cauchy_derivative(lambda t: (formula(f64(X) + t * f64(V)) * weights).sum(), k)
             for k in (2, 3)
         ]
-        assert_close(higher, want, rtol=1e-3, atol=1e-4)
+        assert_close(higher, want, rtol=2e-5, atol=0)
 
     def test_hessian_of_prod_at_zeros(self):
         x = np.float32([[2, 0, 3, 4], [0, 5, 0, 2], [0, 0, 0, 2]])

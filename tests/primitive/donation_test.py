@@ -11,7 +11,7 @@ from jax import lax
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat
-from tests.helpers import assert_close, assert_same_bits, normal, on, require_toolchain
+from tests.helpers import assert_close, assert_same_bits, in_turn, normal, on, require_toolchain
 from tools.ptx import harness, offline
 
 ROWS, WIDTH = 4096, 512
@@ -119,7 +119,8 @@ class DonationTest(parameterized.TestCase):
         self.assertNotRegex(text, "operand_aliasing")
 
     @parameterized.product(
-        fn=[pr.softmax, jax.grad(loss)], length=[4096, 50257, 1_100_000], backend=["llvm", "ptx"]
+        in_turn(fn=[jax.grad(loss), pr.softmax], length=[4096, 1_100_000, 50257]),
+        backend=["llvm", "ptx"],
     )
     def test_every_schedule_writes_in_place(self, fn, length, backend):
         x = normal(0, 3, length)

@@ -13,7 +13,7 @@ from absl.testing import parameterized
 import pallas_reduce as pr
 from pallas_reduce import __main__ as command_line
 from pallas_reduce._src.check import cases
-from tests.helpers import assert_close, normal, python, vjp
+from tests.helpers import assert_close, normal, on, python, vjp
 
 _WITHOUT_THE_PACKAGE = """
 import sys; sys.modules["pallas_reduce"] = None
@@ -51,7 +51,7 @@ class ServingTest(parameterized.TestCase):
         np.save(folder / "x", x)
         np.save(folder / "scale", scale)
         python("-c", _WITHOUT_THE_PACKAGE, cwd=folder)
-        with np.load(folder / "results.npz") as results:
+        with np.load(folder / "results.npz") as results, on("llvm"):
             assert_close(list(results.values()), vjp(model, x, x, scale))
 
     def test_the_persistent_cache_hits_in_a_new_process(self):

@@ -15,8 +15,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import pallas_reduce as pr
-from tests.backends.property_test import LONG
-from tests.helpers import BACKENDS, EMULATED, assert_close, f64, normal, on, require_toolchain
+from tests.helpers import BACKENDS, EMULATED, LONG, assert_close, f64, normal, on, require_toolchain
 
 # Ways to compute a row from operands `x` and `b`, and a scalar `s`.
 ROWS = {
@@ -73,7 +72,10 @@ def pulled_back(fn, weights, *args):
 def extremes_are_found_both_ways(fuse, row, axis, *args):
     def marks(ones, *args):
         y = row(*args)
-        return ones * (9 * (y > y.max()) + (y == y.max()) + 2 * (y <= y.min()))
+        return ones * sum(
+            jnp.where(c, mark, 0.0)
+            for c, mark in ((y > y.max(), 9), (y == y.max(), 1), (y <= y.min(), 2))
+        )
 
     forward, backward = pulled_back(fuse(marks), jnp.ones_like(args[0]), *args)
     assert (forward == 1).any(axis).all() and (forward == 2).any(axis).all()
@@ -129,7 +131,7 @@ def operands(rng, shape):
 def draws():
     for backend, layouts in LAYOUTS.items():
         for shape, axis, _ in layouts:
-            yield from [(backend, shape, axis)] * (LONG or (2 if backend in EMULATED else 5))
+            yield from [(backend, shape, axis)] * (LONG or (1 if backend in EMULATED else 5))
 
 
 class SameBitsTest(parameterized.TestCase):

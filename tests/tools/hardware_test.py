@@ -1,6 +1,5 @@
-"""What `make gpu` runs, with no GPU: its checks' coverage, its supervisor, and its benchmark."""
+"""What `make gpu` runs, with no GPU: its checks' coverage and its supervisor."""
 
-import json
 import pathlib
 import sys
 import tempfile
@@ -11,14 +10,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from benchmarks import timed
-from benchmarks.static import hlo_traffic
-from benchmarks.workloads import WORKLOADS
-from pallas_reduce._src.plan.schedules import Schedule
+from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule
 from tests.helpers import python, require_toolchain
 from tools.hardware import log, supervisor
 from tools.hardware.checks import groups
-from tools.ptx import offline
 
 # Stands in for a worker. Each check's name says what happens to it.
 _WORKER = """
@@ -122,31 +117,3 @@ class SupervisorTest(WithAFolder):
 
     def test_what_is_not_reached_fails(self):
         self.assertEqual(self.verdicts("a", seconds=-1), {"a": "FAILED not run"})
-
-
-class BenchmarkTest(WithAFolder):
-    def test_each_schedule_comes_first(self):
-        require_toolchain()
-        schedules = []
-        for case in timed.gpu_cases()[: len(Schedule)]:
-            fn, args = next(timed.trials(case)).programs["ours"]
-            schedules.append(pr.explain(fn, *args, target="h100")[0].schedule)
-        self.assertCountEqual(schedules, list(Schedule))
-
-    @parameterized.parameters(op for op, workload in WORKLOADS.items() if workload.has_gradient)
-    def test_the_floor_is_what_our_kernels_move(self, op):
-        require_toolchain()
-        *_, trial = timed.trials(timed.Case(op, (32768, 4096), "bfloat16"))
-        fn, args = trial.programs["ours"]
-        self.assertBetween(hlo_traffic(offline.compile_for(fn, *args))[1] / trial.floor, 1, 1.02)
-
-    def test_rehearsal(self):
-        only = r"^(layer_norm|gemv_int4) bfloat16.*4096\]$|softmax.*axis"
-        options = "--gpu-cases", 2**17, "--seconds", 0, "--only", only
-        printed = python("-m", "benchmarks", *options, OUT=str(self.folder))
-        report = json.loads((self.folder / "timed.json").read_text())
-        self.assertLen(report["rows"], 5)
-        self.assertContainsSubset({"ours", "xla", "copy"}, report["rows"][-1]["seconds"])
-        has_torch = any("torch" in row["seconds"] for row in report["rows"])
-        self.assertEqual("Left out torch" in printed, not has_torch)
-        self.assertGreater((self.folder / "timed.png").stat().st_size, 5000)

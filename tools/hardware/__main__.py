@@ -3,6 +3,8 @@
 With --rehearse the emulator stands in for the GPU, which proves these scripts and nothing else.
 """
 
+from __future__ import annotations
+
 import argparse
 import concurrent.futures
 import os
@@ -20,7 +22,7 @@ _TOOLS = ("memcheck", "racecheck")
 _BEFORE_THE_EMULATOR = ("schedules", "loops", "clusters", "quantized")
 
 
-def _parse(groups):
+def _parse(groups: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.hardware", description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups, metavar="GROUP")
@@ -34,7 +36,9 @@ def _parse(groups):
     return parser.parse_args()
 
 
-def _job(group, checks, folder, args):
+def _job(
+    group: str, checks: list[str], folder: pathlib.Path, args: argparse.Namespace
+) -> supervisor.Job:
     command = [sys.executable, "-m", "tools.hardware.worker", group, str(folder)]
     command += [f"--only={args.only.pattern}", *(["--rehearse"] if args.rehearse else [])]
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -48,7 +52,7 @@ def _job(group, checks, folder, args):
     return supervisor.Job(command, environment, checks, folder / f"{group}.jsonl")
 
 
-def _why_skipped(group, args):
+def _why_skipped(group: str, args: argparse.Namespace) -> str | None:
     from pallas_reduce._src.backends import triton
 
     if group in _TOOLS and not args.rehearse and not shutil.which("compute-sanitizer"):
@@ -59,17 +63,19 @@ def _why_skipped(group, args):
 class _Report:
     """Prints each verdict once, and adds it to a file."""
 
-    def __init__(self, jobs, path):
-        self.jobs, self.path, self.start = jobs, path, time.monotonic()
+    def __init__(self, jobs: dict[str, supervisor.Job], path: pathlib.Path) -> None:
+        self.jobs = jobs
+        self.path = path
+        self.start = time.monotonic()
         self.statuses = {group: {} for group in jobs}
         path.write_text("")
 
-    def say(self, line):
+    def say(self, line: str) -> None:
         print(line, flush=True)
         with self.path.open("a") as file:
             print(line, file=file)
 
-    def update(self):
+    def update(self) -> None:
         for group, job in self.jobs.items():
             for name, event in log.read(job.path).items():
                 if event["status"] != log.STARTED and name not in self.statuses[group]:
@@ -79,7 +85,7 @@ class _Report:
                         f"[{seconds:3.0f} s] {group}, {name}: {event['status']}, {event['note']}"
                     )
 
-    def summarize(self):
+    def summarize(self) -> bool:
         """Returns whether nothing failed."""
         for group, statuses in self.statuses.items():
             found = set(statuses.values())
@@ -89,10 +95,11 @@ class _Report:
         return not any(log.FAILED in statuses.values() for statuses in self.statuses.values())
 
 
-def _run_all(jobs, report, args):
-    deadline, futures = time.monotonic() + args.limit, {}
+def _run_all(jobs: dict[str, supervisor.Job], report: _Report, args: argparse.Namespace) -> None:
+    deadline = time.monotonic() + args.limit
+    futures = {}
 
-    def run(group):
+    def run(group: str) -> None:
         if reason := _why_skipped(group, args):
             return log.write(jobs[group].path, supervisor.PROCESS, log.SKIPPED, reason)
         if group == "emulator":
@@ -112,7 +119,7 @@ def _run_all(jobs, report, args):
     report.update()
 
 
-def main():
+def main() -> int:
     from tools.hardware.checks import groups
 
     args = _parse(list(groups()))

@@ -1,17 +1,23 @@
 """What is checked on a card, in groups. Groups and their checks go from simple to hard."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import Case, standard_cases
 from pallas_reduce._src.check.oracle import Expected
+
+# An argument's dtype, and then its shape.
+Described = tuple[str, *tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Check:
     graph_kernels: int = 0
 
 
-def of_case(case, backward=True):
+def of_case(case: Case, backward: bool = True) -> Check:
     if backward:
         return Check(
             str(case), case.compute, lambda _: case.arguments, lambda _, ys: case.excess(ys)
@@ -47,21 +53,21 @@ def of_case(case, backward=True):
     )
 
 
-def _random(rng, dtype, *shape):
+def _random(rng: np.random.Generator, dtype: str, *shape: int) -> np.ndarray:
     """Integers suit both 4-bit weights and labels."""
     if "int" in dtype:
-        return rng.integers(-8 * (dtype != "int32"), 8, shape).astype(jnp.dtype(dtype))
+        return rng.integers(0 if dtype == "int32" else -8, 8, shape).astype(jnp.dtype(dtype))
     return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 
 
-def of_program(name, fn, *types, **options):
+def of_program(name: str, fn: Callable[..., Any], *types: Described, **options: Any) -> Check:
     """Judged against the same program in float64, on the CPU and with no kernel."""
 
-    def draw(seed):
+    def draw(seed: int) -> list[np.ndarray]:
         rng = np.random.default_rng(seed)
         return [_random(rng, *described) for described in types]
 
-    def excess(seed, results):
+    def excess(seed: int, results: Any) -> float:
         wide = [x.astype("f8") if jnp.issubdtype(x.dtype, jnp.floating) else x for x in draw(seed)]
         with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(), pr.use_backend("xla"):
             wanted = jax.tree.leaves(jax.device_get(jax.jit(fn)(*wide)))
@@ -71,11 +77,11 @@ def of_program(name, fn, *types, **options):
     return Check(name, fn, draw, excess, **options)
 
 
-def _f32(*shape):
+def _f32(*shape: int) -> Described:
     return "float32", *shape
 
 
-def _gemv(dtype, rows, length, *batch):
+def _gemv(dtype: str, rows: int, length: int, *batch: int) -> Check:
     return of_program(
         f"gemv {dtype}[{rows}, {length}] by {list(batch)} vectors",
         lambda w, x, scales: pr.gemv(w, x, scales=scales),
@@ -85,21 +91,21 @@ def _gemv(dtype, rows, length, *batch):
     )
 
 
-def _chain(x, scale):
+def _chain(x: Array, scale: Array) -> Array:
     for _ in range(3):
         x = x + pr.softmax(pr.rms_norm(x, scale))
     return x
 
 
-def _layers(x, weights, scales):
-    def layer(x, given):
+def _layers(x: Array, weights: Array, scales: Array) -> Array:
+    def layer(x: Array, given: tuple[Array, Array]) -> tuple[Array, None]:
         return pr.rms_norm(x + pr.gemv(given[0], x, scales=given[1]) / 64), None
 
     return lax.scan(layer, x, (weights, scales))[0]
 
 
-def _top_1(x):
-    def route(row):
+def _top_1(x: Array) -> Array:
+    def route(row: Array) -> Array:
         p = jax.nn.softmax(row)
         return jnp.where(p == p.max(), p, 0)
 
@@ -159,9 +165,10 @@ _TRITON = [Case("layer_norm", (1100, 768), "bfloat16"), *_SCHEDULES[2:], _LOOPS[
 
 
 @functools.cache
-def groups():
+def groups() -> dict[str, list[Check]]:
     schedules = [of_case(case, backward=False) for case in _SCHEDULES]
-    loops, clusters = list(map(of_case, _LOOPS)), list(map(of_case, _CLUSTERS))
+    loops = list(map(of_case, _LOOPS))
+    clusters = list(map(of_case, _CLUSTERS))
     # Between them, these use shuffles, shared memory, `cp.async`, clusters and 4-bit loads.
     sample = [*schedules[:3], schedules[-1], _QUANTIZED[1], loops[1], clusters[0], clusters[3]]
     return {

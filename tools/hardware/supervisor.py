@@ -1,5 +1,7 @@
 """Running each group in a process of its own, which may crash or hang without costing the rest."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os
@@ -7,6 +9,7 @@ import pathlib
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 
 from tools.hardware import log
 
@@ -25,7 +28,9 @@ class Job:
     path: pathlib.Path
 
 
-def _run_once(job, options, patience, deadline):
+def _run_once(
+    job: Job, options: list[str], patience: float, deadline: Callable[[], float]
+) -> str | None:
     """Returns what went wrong with the process, or None."""
     output = job.path.with_suffix(".log")
     with output.open("w") as file:
@@ -36,13 +41,17 @@ def _run_once(job, options, patience, deadline):
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-    events, changed, fault = log.read(job.path), time.monotonic(), None
+    events = log.read(job.path)
+    changed = time.monotonic()
+    fault = None
     try:
         while process.poll() is None and not fault:
             time.sleep(_POLL_SECONDS)
-            now, latest = time.monotonic(), log.read(job.path)
+            now = time.monotonic()
+            latest = log.read(job.path)
             if latest != events:
-                events, changed = latest, now
+                events = latest
+                changed = now
             is_running = any(event["status"] == log.STARTED for event in events.values())
             if now > deadline():
                 fault = "out of time"
@@ -58,7 +67,7 @@ def _run_once(job, options, patience, deadline):
     return fault
 
 
-def run(job, patience, deadline):
+def run(job: Job, patience: float, deadline: Callable[[], float]) -> None:
     """Starts the process again until every check has a verdict.
 
     Args:

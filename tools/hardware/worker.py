@@ -1,5 +1,7 @@
 """Runs the checks of one group that have no verdict yet. The supervisor starts it."""
 
+from __future__ import annotations
+
 import argparse
 import concurrent.futures
 import contextlib
@@ -7,6 +9,8 @@ import pathlib
 import re
 import sys
 import tempfile
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +18,7 @@ import numpy as np
 import pallas_reduce as pr
 from pallas_reduce._src.check.oracle import Expected
 from tools.hardware import log
-from tools.hardware.checks import groups
+from tools.hardware.checks import Check, groups
 
 # A race shows as bits that change from run to run.
 _REPEATS = 3
@@ -25,20 +29,20 @@ class Card:
 
     repeats = _REPEATS
 
-    def __init__(self, backend):
+    def __init__(self, backend: str) -> None:
         self.backend = backend
 
-    def lower(self, check):
+    def lower(self, check: Check) -> jax.stages.Lowered:
         with pr.use_backend(self.backend):
             return jax.jit(check.fn, donate_argnums=check.donated).lower(*check.draw(0))
 
-    def compile(self, lowered):
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile()
 
-    def run(self, compiled, arguments):
+    def run(self, compiled: jax.stages.Compiled, arguments: Sequence[np.ndarray]) -> Any:
         return jax.device_get(compiled(*jax.device_put(arguments)))
 
-    def dump(self, check, folder):
+    def dump(self, check: Check, folder: str) -> None:
         self.lower(check).compile({"xla_dump_to": folder})
 
 
@@ -47,7 +51,7 @@ class Emulator(Card):
 
     repeats = 1
 
-    def lower(self, check):
+    def lower(self, check: Check) -> jax.stages.Lowered:
         from tools.ptx import harness
 
         with harness.emulated(backend=self.backend):
@@ -56,14 +60,14 @@ class Emulator(Card):
             raise AssertionError("the program has no emulated kernel")
         return lowered
 
-    def dump(self, check, folder):
+    def dump(self, check: Check, folder: str) -> None:
         from tools.ptx import offline
 
         with pr.use_backend(self.backend):
             offline.compile_for(check.fn, *check.draw(0), compiler_options={"xla_dump_to": folder})
 
 
-def _kernels_in_a_graph(device, check):
+def _kernels_in_a_graph(device: Card, check: Check) -> int:
     """The most custom calls in one of XLA's command buffers, which it replays as CUDA graphs."""
     with tempfile.TemporaryDirectory() as folder:
         device.dump(check, folder)
@@ -73,15 +77,17 @@ def _kernels_in_a_graph(device, check):
     return max((len(re.findall(r"\d: kCustomCall", found)) for found in buffers), default=0)
 
 
-def _saved(folder, check):
+def _saved(folder: pathlib.Path, check: Check) -> pathlib.Path:
     return folder / (re.sub(r"\W+", "_", check.name) + ".npz")
 
 
-def _bytes(results):
+def _bytes(results: Any) -> list[bytes]:
     return [y.tobytes() for y in jax.tree.leaves(results)]
 
 
-def _against_float64(device, check, compiled, args):
+def _against_float64(
+    device: Card, check: Check, compiled: jax.stages.Compiled, args: argparse.Namespace
+) -> tuple[float, str]:
     """Returns the worst error as a multiple of its bound, and a note."""
     worst = 0.0
     for seed in range(check.draws):
@@ -96,7 +102,9 @@ def _against_float64(device, check, compiled, args):
     return worst, f"{worst:.2f} of the bound"
 
 
-def _against_the_card(device, check, compiled, args):
+def _against_the_card(
+    device: Card, check: Check, compiled: jax.stages.Compiled, args: argparse.Namespace
+) -> tuple[float, str]:
     """The card's approximate instructions may move a result by part of its bound, and no more."""
     emulated = jax.tree.leaves(device.run(compiled, check.draw(0)))
     with np.load(_saved(args.folder, check)) as saved:
@@ -106,7 +114,9 @@ def _against_the_card(device, check, compiled, args):
     return worst, f"{worst:.2f} of the bound, and {equal:.2%} of the values have the card's bits"
 
 
-def _under_a_tool(device, check, compiled, args):
+def _under_a_tool(
+    device: Card, check: Check, compiled: jax.stages.Compiled, args: argparse.Namespace
+) -> tuple[float, str]:
     """The tool's own verdict is the process's exit status."""
     worst = check.excess(0, device.run(compiled, check.draw(0)))
     return worst, f"{worst:.2f} of the bound"
@@ -115,7 +125,9 @@ def _under_a_tool(device, check, compiled, args):
 _JUDGES = {"emulator": _against_the_card, "memcheck": _under_a_tool, "racecheck": _under_a_tool}
 
 
-def _compile_all(device, checks):
+def _compile_all(
+    device: Card, checks: Sequence[Check]
+) -> dict[str, concurrent.futures.Future[jax.stages.Compiled]]:
     """Lowering holds Python's lock, but the compilers run side by side."""
     compiled = {}
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -125,7 +137,7 @@ def _compile_all(device, checks):
     return compiled
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=list(groups()))
     parser.add_argument("folder", type=pathlib.Path)
@@ -134,12 +146,11 @@ def main():
     parser.add_argument("--one-by-one", action="store_true", help="so that a crash has one cause")
     args = parser.parse_args()
 
-    path, backend = (
-        args.folder / f"{args.group}.jsonl",
-        "triton" if args.group == "triton" else "mosaic",
-    )
+    path = args.folder / f"{args.group}.jsonl"
+    backend = "triton" if args.group == "triton" else "mosaic"
     is_emulated = args.rehearse or args.group == "emulator"
-    device, done = (Emulator if is_emulated else Card)(backend), log.read(path)
+    device = (Emulator if is_emulated else Card)(backend)
+    done = log.read(path)
     checks = [
         c for c in groups()[args.group] if re.search(args.only, c.name) and c.name not in done
     ]

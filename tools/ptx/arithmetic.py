@@ -1,27 +1,34 @@
 """What PTX's arithmetic instructions compute, on one NumPy lane per thread.
 
 An `.approx` instruction gives the correctly rounded result, so its true error is not modelled.
-Each decoder returns (function, operand types, result type).
 """
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tools.ptx.parser import TYPES, Unsupported
+from tools.ptx.parser import TYPES, Instruction, Unsupported
+
+Formula = Callable[..., np.ndarray]
+# An instruction's function, and PTX's names for the types of its operands and of its result.
+Decoded = tuple[Formula, list[str], str]
 
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _WIDER = {"16": "32", "32": "64"}
 
 
-def _is_float(t):
+def _is_float(t: str) -> bool:
     return "f" in t
 
 
-def _flushed(x):
+def _flushed(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < np.finfo("f4").tiny, x * 0, x)
 
 
-def _round(exact, t, modifiers):
+def _round(exact: np.ndarray, t: str, modifiers: Sequence[str]) -> np.ndarray:
     if "sat" in modifiers:
         exact = np.fmin(np.fmax(exact, 0), 1)
     near = exact.astype(TYPES[t])
@@ -34,8 +41,8 @@ def _round(exact, t, modifiers):
     return _flushed(near) if "ftz" in modifiers and t == "f32" else near
 
 
-def _extreme(pick, negative, keeps_nan):
-    def extreme(a, b):
+def _extreme(pick: Formula, negative: bool, keeps_nan: bool) -> Formula:
+    def extreme(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         zeros = np.where(np.signbit(a) == negative, a, b)
         best = np.where(a == b, zeros, pick(a, b))
         return np.where(np.isnan(a) | np.isnan(b), np.nan, best) if keeps_nan else best
@@ -43,7 +50,7 @@ def _extreme(pick, negative, keeps_nan):
     return extreme
 
 
-def _float(op, instruction, t):
+def _float(op: str, instruction: Instruction, t: str) -> Decoded:
     modifiers = instruction.modifiers
     instruction.expect(*_ROUNDINGS, "ftz", "sat", "approx", "full", "NaN")
     formulas = {
@@ -58,45 +65,46 @@ def _float(op, instruction, t):
     if op not in formulas:
         raise Unsupported(f"unknown instruction: {instruction.text}")
     needs_more = t == "f64" and (op == "fma" or {"rz", "rm", "rp"} & set(modifiers))
-    formula, wide = formulas[op], np.longdouble if needs_more else np.float64
+    formula = formulas[op]
+    wide = np.longdouble if needs_more else np.float64
     flush = _flushed if "ftz" in modifiers and t == "f32" else lambda x: x
 
-    def compute(*args):
+    def compute(*args: np.ndarray) -> np.ndarray:
         return _round(formula(*(flush(x).astype(wide) for x in args)), t, modifiers)
 
     return compute, [t] * (len(instruction.args) - 1), t
 
 
-def _float_pairs(op, instruction, t):
+def _float_pairs(op: str, instruction: Instruction, t: str) -> Decoded:
     """Two 16-bit values in each word."""
     compute, types, half = _float(op, instruction, t.removesuffix("x2"))
 
-    def both(*words):
+    def both(*words: np.ndarray) -> np.ndarray:
         return compute(*(np.ascontiguousarray(w).view(TYPES[half]) for w in words)).view("u4")
 
     return both, [t] * len(types), t
 
 
-def _high_product(a, b):
+def _high_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.itemsize == 8:
         return ((a.astype(object) * b.astype(object) >> 64) % 2**64).astype("u8").view(a.dtype)
     wide = f"{a.dtype.kind}8"
     return (a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
 
 
-def _multiply(instruction, t):
+def _multiply(instruction: Instruction, t: str) -> Decoded:
     instruction.expect("lo", "hi", "wide")
     (part,) = (m for m in instruction.modifiers if m not in TYPES)
     result = t[0] + _WIDER[t[1:]] if part == "wide" else t
 
-    def compute(a, b, c=0):
+    def compute(a: np.ndarray, b: np.ndarray, c: np.ndarray | int = 0) -> np.ndarray:
         return (_high_product(a, b) if part == "hi" else a.astype(TYPES[result]) * b) + c
 
     return compute, [t, t, result][: len(instruction.args) - 1], result
 
 
-def _shift(left):
-    def shift(x, by):
+def _shift(left: bool) -> Formula:
+    def shift(x: np.ndarray, by: np.ndarray) -> np.ndarray:
         width = 8 * x.itemsize
         capped = np.minimum(by, width - 1).astype(x.dtype)
         moved = x << capped if left else x >> capped
@@ -105,18 +113,19 @@ def _shift(left):
     return shift
 
 
-def _extract(x, start, count):
+def _extract(x: np.ndarray, start: np.ndarray, count: np.ndarray) -> np.ndarray:
     spare = (8 * x.itemsize - count).astype(x.dtype)
     return (x >> start.astype(x.dtype)) << spare >> spare
 
 
-def _insert(field, x, start, count):
+def _insert(field: np.ndarray, x: np.ndarray, start: np.ndarray, count: np.ndarray) -> np.ndarray:
     mask = ((1 << count.astype("u8")) - 1 << start).astype(x.dtype)
     return x & ~mask | field << start.astype(x.dtype) & mask
 
 
-def _permute(a, b, picks):
-    pool, result = a.astype("u8") | b.astype("u8") << 32, 0
+def _permute(a: np.ndarray, b: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    pool = a.astype("u8") | b.astype("u8") << 32
+    result = 0
     for i in range(4):
         pick = picks.astype("u8") >> 4 * i & 15
         byte = pool >> (pick & 7) * 8 & 255
@@ -124,10 +133,10 @@ def _permute(a, b, picks):
     return result
 
 
-def _funnel(instruction):
+def _funnel(instruction: Instruction) -> Decoded:
     instruction.expect("l", "r", "wrap", "clamp")
 
-    def funnel(low, high, by):
+    def funnel(low: np.ndarray, high: np.ndarray, by: np.ndarray) -> np.ndarray:
         by = by % 32 if "wrap" in instruction.modifiers else np.minimum(by, 32)
         pair = high.astype("u8") << 32 | low
         return pair << by >> 32 if "l" in instruction.modifiers else pair >> by
@@ -150,7 +159,7 @@ _ORDERED = {
 }  # fmt: skip
 
 
-def _compare(instruction):
+def _compare(instruction: Instruction) -> Decoded:
     test, *_ = instruction.modifiers
     (t,) = instruction.expect(
         *_ORDERED, *(f"{name}u" for name in _ORDERED), "nan", "and", "or", "xor"
@@ -158,7 +167,7 @@ def _compare(instruction):
     if "|" in instruction.args[0]:
         raise Unsupported(f"two results: {instruction.text}")
 
-    def compare(a, b, c=None):
+    def compare(a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         holds = _ORDERED[test.removesuffix("u")](a, b) if test != "nan" else False
         if test == "nan" or test.endswith("u"):
             holds = holds | (a != a) | (b != b)
@@ -167,14 +176,14 @@ def _compare(instruction):
     return compare, [t, t, "pred"][: len(instruction.args) - 1], "pred"
 
 
-def _convert(instruction):
+def _convert(instruction: Instruction) -> Decoded:
     modifiers = instruction.modifiers
     target, source = instruction.expect(*_ROUNDINGS, *_TO_INTEGER, "ftz", "sat")
     whole = next((_TO_INTEGER[m] for m in modifiers if m in _TO_INTEGER), None)
     if "sat" in modifiers and not _is_float(target):
         raise Unsupported(f"saturating integer conversion: {instruction.text}")
 
-    def convert(x, t=target):
+    def convert(x: np.ndarray, t: str = target) -> np.ndarray:
         if not _is_float(source) and not _is_float(t):
             return x.astype(TYPES[t])
         x = _flushed(x) if "ftz" in modifiers else x
@@ -187,7 +196,7 @@ def _convert(instruction):
             TYPES[t]
         )
 
-    def convert_pair(high, low):
+    def convert_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
         high, low = (convert(x, target[:-2]).view("u2").astype("u4") for x in (high, low))
         return high << 16 | low
 
@@ -196,8 +205,9 @@ def _convert(instruction):
     return convert, [source], target
 
 
-def decode(instruction):
-    op, t = instruction.op, instruction.modifiers[-1] if instruction.modifiers else ""
+def decode(instruction: Instruction) -> Decoded:
+    op = instruction.op
+    t = instruction.modifiers[-1] if instruction.modifiers else ""
     count = len(instruction.args) - 1
     if t not in TYPES:
         raise Unsupported(f"unknown instruction: {instruction.text}")

@@ -5,20 +5,24 @@ result, a block that exits while a peer may use its memory, and a deadlock. It r
 when it reaches anything that it does not know. It has no TMA, no calls and no local memory.
 """
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import functools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from tools.ptx import arithmetic, matrices
 from tools.ptx.barriers import Barriers
-from tools.ptx.memory import WARP, Clocks, Fault, Shared, distinct
-from tools.ptx.parser import TYPES, Unsupported, names, parse
+from tools.ptx.memory import WARP, Buffer, Clocks, Fault, Shared, distinct
+from tools.ptx.parser import TYPES, Instruction, Module, Unsupported, names, parse
 
 # Address bits: of one global buffer, and of one block's shared memory. Block 0 means "this one".
-_BUFFER, _BLOCK = 40, 24
+_BUFFER = 40
+_BLOCK = 24
 _BATCH_THREADS = 8192
 _WARP_WIDE = ("bar", "barrier", "elect", "ldmatrix", "redux", "shfl", "stmatrix")
 _SPACES = ("global", "shared", "shared::cta", "shared::cluster")
@@ -37,7 +41,7 @@ class Launch:
     allows_echoes: bool = False
 
     @functools.cached_property
-    def module(self):
+    def module(self) -> Module:
         return parse(self.ptx)
 
 
@@ -47,9 +51,8 @@ class Counts:
 
     blocks: int = 0
     warp_instructions: int = 0
-    lanes: collections.Counter = dataclasses.field(
-        default_factory=collections.Counter
-    )  # By opcode.
+    # By opcode.
+    lanes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     bank_conflicts: int = 0
     bytes_in_flight: int = 0  # Of the largest inputs: the most that each block keeps requested.
 
@@ -57,11 +60,22 @@ class Counts:
 class _Batch:
     """Whole clusters that advance together. The lowest address runs first, so lanes reconverge."""
 
-    def __init__(self, launch, buffers, blocks, counts, decoded):
-        self.launch, self.module, self.buffers = launch, launch.module, buffers
-        self.counts, self.decoded = counts, decoded
+    def __init__(
+        self,
+        launch: Launch,
+        buffers: Sequence[Buffer],
+        blocks: Sequence[int],
+        counts: Counts,
+        decoded: dict[Instruction, arithmetic.Decoded],
+    ) -> None:
+        self.launch = launch
+        self.module = launch.module
+        self.buffers = buffers
+        self.counts = counts
+        self.decoded = decoded
         self.size = len(blocks) * launch.threads
-        self.everyone, self.stalled = np.arange(self.size), np.zeros(self.size, bool)
+        self.everyone = np.arange(self.size)
+        self.stalled = np.zeros(self.size, bool)
         self.block, tid = np.divmod(self.everyone, launch.threads)
         self.clocks = Clocks(self.size // WARP, launch.cluster * launch.threads // WARP)
         self.shared = Shared(
@@ -69,9 +83,13 @@ class _Batch:
         )
         self.barriers = Barriers(self.clocks, self.size, launch.threads, launch.cluster)
         self.visits = np.full((len(blocks), self.clocks.per_cluster), -1)  # Last remote accesses.
-        self.pending, self.requested, self.copies, self.in_flight = set(), 0, [0], 0
+        self.pending = set()
+        self.requested = 0
+        self.copies = [0]
+        self.in_flight = 0
         self.largest = max((b.data.size for b in buffers if b.role == "input"), default=0)
-        ctaid, rank = np.asarray(blocks)[self.block], self.block % launch.cluster
+        ctaid = np.asarray(blocks)[self.block]
+        rank = self.block % launch.cluster
         special = {
             "%tid.x": tid,
             "%laneid": tid % WARP,
@@ -88,8 +106,9 @@ class _Batch:
         special |= {"__dynamic_shmem__0": 0, "__local_depot0": 0, "global_smem": 0}
         self.registers = {k: np.broadcast_to(v, self.size).astype("u8") for k, v in special.items()}
 
-    def get(self, arg, t):
-        dtype, bits = TYPES[t], self.registers.get(arg)
+    def get(self, arg: str, t: str) -> np.ndarray:
+        dtype = TYPES[t]
+        bits = self.registers.get(arg)
         if bits is None:
             if arg[0] == "!":
                 return ~self.get(arg[1:], t)
@@ -102,15 +121,17 @@ class _Batch:
             bits = self.registers[arg] = np.full(self.size, number % 2**64, "u8")
         if arg in self.pending:
             self.in_flight = max(self.in_flight, self.requested)
-            self.pending, self.requested = set(), 0
+            self.pending = set()
+            self.requested = 0
         if t == "pred":
             return bits.astype(bool, copy=False)
         return bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
 
-    def put(self, name, value, t):
+    def put(self, name: str, value: np.ndarray, t: str) -> None:
         if name == "_":
             return
-        value, storage = np.asarray(value).astype(TYPES[t], copy=False), self.module.storage(name)
+        value = np.asarray(value).astype(TYPES[t], copy=False)
+        storage = self.module.storage(name)
         if "f" in t:
             value = value.view(f"u{value.itemsize}")
         value = value.astype(storage, copy=False)
@@ -118,11 +139,11 @@ class _Batch:
             value = np.where(self.on, value, self.registers.get(name, ~storage.type(0)))
         self.registers[name] = value
 
-    def address(self, arg):
+    def address(self, arg: str) -> np.ndarray:
         base, offset = re.fullmatch(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]", arg).groups()
         return self.get(base, "s64")[self.threads] + int(offset or 0)
 
-    def in_buffer(self, address, space):
+    def in_buffer(self, address: np.ndarray, space: str) -> tuple[Buffer, np.ndarray] | None:
         """The buffer and offsets of a global access, or None for a shared one."""
         number = int(address[0] >> _BUFFER)
         if "shared" in space or (not space and number == 0):
@@ -131,8 +152,9 @@ class _Batch:
             raise Fault("out of bounds: an address in no buffer")
         return self.buffers[number - 1], address - (number << _BUFFER)
 
-    def in_shared(self, address):
-        own, cluster = self.block[self.threads], self.launch.cluster
+    def in_shared(self, address: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own = self.block[self.threads]
+        cluster = self.launch.cluster
         rank, offsets = np.divmod(address, 1 << _BLOCK)
         if rank.max() > cluster:
             raise Fault("out of bounds: a block outside the cluster")
@@ -145,39 +167,44 @@ class _Batch:
             self.visits[blocks[remote], warps] = self.clocks.now(threads)
         return blocks, offsets
 
-    def _access(self, instruction, *known):
+    def _access(self, instruction: Instruction, *known: str) -> tuple[str, str]:
         (t,) = instruction.expect(*_SPACES, "v2", "v4", *known)
         return t, next((m for m in instruction.modifiers if m in _SPACES), "")
 
-    def ld(self, instruction):
-        targets, source = names(instruction.args[0]), instruction.args[1]
+    def ld(self, instruction: Instruction) -> None:
+        targets = names(instruction.args[0])
+        source = instruction.args[1]
         if instruction.modifiers[0].startswith("param"):
             (t,) = instruction.expect("param", "param::entry")
             return self.put(targets[0], self.get(source.strip("[]"), t), t)
         t, space = self._access(instruction, "nc")
-        address, size = self.address(source), TYPES[t].itemsize * len(targets)
+        address = self.address(source)
+        size = TYPES[t].itemsize * len(targets)
         place = self.in_buffer(address, space)
         if place is None:
             data = self.shared.load(self.threads, *self.in_shared(address), size)
         else:
             data = place[0].load(self.threads, place[1], size)
-            self.requested += data.size * (place[0].data.size == self.largest)
+            self.requested += data.size if place[0].data.size == self.largest else 0
             self.pending.update(targets)
         values = np.zeros((len(targets), self.size), TYPES[t])
         values[:, self.threads] = data.view(TYPES[t]).T
         for name, value in zip(targets, values, strict=True):
             self.put(name, value, t)
 
-    def st(self, instruction):
+    def st(self, instruction: Instruction) -> None:
         t, space = self._access(instruction)
         parts = [self.get(name, t)[self.threads] for name in names(instruction.args[1])]
-        address, data = self.address(instruction.args[0]), np.stack(parts, 1).view("u1")
+        address = self.address(instruction.args[0])
+        data = np.stack(parts, 1).view("u1")
         if place := self.in_buffer(address, space):
             place[0].store(self.threads, place[1], data)
         else:
             self.shared.store(self.threads, *self.in_shared(address), data)
 
-    def _matrices(self, instruction, address):
+    def _matrices(
+        self, instruction: Instruction, address: str
+    ) -> list[list[tuple[np.ndarray, np.ndarray]]]:
         """For each register, the blocks and offsets of its parts."""
         instruction.expect("sync", "aligned", "m8n8", "x1", "x2", "x4", "trans", *_SPACES)
         self._whole_warps()
@@ -188,7 +215,7 @@ class _Batch:
             list(map(self.in_shared, matrices.places(*given, i, transposed))) for i in range(count)
         ]
 
-    def ldmatrix(self, instruction):
+    def ldmatrix(self, instruction: Instruction) -> None:
         targets, address = instruction.args
         for name, parts in zip(names(targets), self._matrices(instruction, address), strict=True):
             data = [self.shared.load(self.threads, *part, 4 // len(parts)) for part in parts]
@@ -196,14 +223,14 @@ class _Batch:
             words[self.threads] = np.hstack(data).view("u4")[:, 0]
             self.put(name, words, "b32")
 
-    def stmatrix(self, instruction):
+    def stmatrix(self, instruction: Instruction) -> None:
         address, sources = instruction.args
         for name, parts in zip(names(sources), self._matrices(instruction, address), strict=True):
             data = self.get(name, "b32")[self.threads, None].view("u1")
             for part, values in zip(parts, np.hsplit(data, len(parts)), strict=True):
                 self.shared.store(self.threads, *part, values)
 
-    def red(self, instruction):
+    def red(self, instruction: Instruction) -> None:
         (t,) = instruction.expect("global", *_ATOMICS)
         if "f" in t:
             raise Fault("a floating-point atomic, whose result depends on the order of the blocks")
@@ -211,15 +238,17 @@ class _Batch:
         values = self.get(instruction.args[1], t)[self.threads]
         buffer.combine(self.threads, offsets, values, _ATOMICS[instruction.modifiers[1]])
 
-    def prefetch(self, instruction):
+    def prefetch(self, instruction: Instruction) -> None:
         instruction.expect("global", "L2")
         buffer, offsets = self.in_buffer(self.address(instruction.args[0]), "global")
         if offsets.min() < 0 or offsets.max() >= buffer.data.size:
             raise Fault("out of bounds: prefetch")
 
-    def cp(self, instruction):
+    def cp(self, instruction: Instruction) -> None:
         instruction.expect("async", "ca", "cg", "shared", "global", "commit_group", "wait_group")
-        shared, threads, args = self.shared, self.threads, instruction.args
+        shared = self.shared
+        threads = self.threads
+        args = instruction.args
         if "commit_group" in instruction.modifiers:
             shared.committed[threads] += 1
             self.copies.append(0)
@@ -235,40 +264,42 @@ class _Batch:
             read = self.get(args[3] if args[3:] else args[2], "u32")[threads]
             if not np.isin(read, (0, size)).all() or (size < 16 and "cg" in instruction.modifiers):
                 raise Unsupported(f"partial copy: {instruction.text}")
-            data, real = np.zeros((len(threads), size), "u1"), read > 0
+            data = np.zeros((len(threads), size), "u1")
+            real = read > 0
             if real.any():
                 buffer, offsets = self.in_buffer(self.address(args[1])[real], "global")
                 data[real] = buffer.load(threads[real], offsets, size)
                 self.copies[-1] += int(real.sum()) * size
             shared.store(threads, *self.in_shared(self.address(args[0])), data, is_async=True)
 
-    def mov(self, instruction):
+    def mov(self, instruction: Instruction) -> None:
         (t,) = instruction.expect()
         targets, sources = map(names, instruction.args)
         if t == "pred":
             return self.put(targets[0], self.get(sources[0], t), t)
         width = 8 * TYPES[t].itemsize
-        packed, unpacked = width // len(sources), width // len(targets)
+        packed = width // len(sources)
+        unpacked = width // len(targets)
         parts = (self.get(s, f"b{packed}").astype(f"u{width // 8}") for s in sources)
         bits = functools.reduce(np.bitwise_or, (x << i * packed for i, x in enumerate(parts)))
         for i, name in enumerate(targets):
             self.put(name, bits >> i * unpacked, f"b{unpacked}")
 
-    def cvta(self, instruction):
+    def cvta(self, instruction: Instruction) -> None:
         (t,) = instruction.expect("to", "local", *_SPACES)
         self.put(instruction.args[0], self.get(instruction.args[1], t), t)
 
-    def mapa(self, instruction):
+    def mapa(self, instruction: Instruction) -> None:
         (t,) = instruction.expect("shared::cluster")
         target, address, rank = instruction.args
         offset = self.get(address, t) % (1 << _BLOCK)
         self.put(target, offset | self.get(rank, "u32") + 1 << _BLOCK, t)
 
-    def _whole_warps(self):
+    def _whole_warps(self) -> None:
         if len(self.threads) != WARP * distinct(self.threads // WARP):
             raise Fault("a warp-wide instruction on part of a warp")
 
-    def shfl(self, instruction):
+    def shfl(self, instruction: Instruction) -> None:
         instruction.expect("sync", "bfly", "idx")
         target, value, lane, clamp, members = instruction.args
         if clamp != "31" or members != "-1" or "|" in target:
@@ -282,29 +313,31 @@ class _Batch:
         )
         self.put(target, self.get(value, "b32")[source], "b32")
 
-    def elect(self, instruction):
+    def elect(self, instruction: Instruction) -> None:
         instruction.expect("sync")
         self._whole_warps()
         self.put(instruction.args[0].split("|")[1], self.everyone % WARP == 0, "pred")
 
-    def fence(self, instruction):
+    def fence(self, instruction: Instruction) -> None:
         instruction.expect("mbarrier_init", "release", "cluster", "proxy", "async", "shared::cta")
 
-    def griddepcontrol(self, instruction):
+    def griddepcontrol(self, instruction: Instruction) -> None:
         instruction.expect("wait", "launch_dependents")  # Kernels run one after another here.
 
-    def redux(self, instruction):
+    def redux(self, instruction: Instruction) -> None:
         (t,) = instruction.expect("sync", *_ATOMICS)
         if "f" in t:
             raise Unsupported(f"floating-point reduction: {instruction.text}")
         self._whole_warps()
-        (target, value, members), op = instruction.args, instruction.modifiers[1]
-        own, counts = self.get(value, t), self.get(members, "u32")[:, None] >> np.arange(WARP) & 1
+        (target, value, members) = instruction.args
+        op = instruction.modifiers[1]
+        own = self.get(value, t)
+        counts = self.get(members, "u32")[:, None] >> np.arange(WARP) & 1
         lanes = np.repeat(own.reshape(-1, WARP), WARP, 0)
-        terms = np.where(counts, lanes, own[:, None] * (op != "add"))
+        terms = np.where(counts, lanes, 0 if op == "add" else own[:, None])
         self.put(target, _ATOMICS[op].reduce(terms, 1, dtype=own.dtype), t)
 
-    def bar(self, instruction):
+    def bar(self, instruction: Instruction) -> None:
         instruction.expect("sync", "warp")
         self._whole_warps()
         if "warp" in instruction.modifiers:
@@ -312,7 +345,7 @@ class _Batch:
         number, *count = (self.get(arg, "s32")[self.threads] for arg in instruction.args)
         self.barriers.sync(self.threads, number, int(count[0][0]) if count else self.launch.threads)
 
-    def barrier(self, instruction):
+    def barrier(self, instruction: Instruction) -> None:
         instruction.expect("cluster", "arrive", "wait", "release", "relaxed", "acquire", "aligned")
         self._whole_warps()
         if "arrive" in instruction.modifiers:
@@ -320,12 +353,14 @@ class _Batch:
         else:
             self.barriers.wait_in_cluster(self.threads)
 
-    def mbarrier(self, instruction):
+    def mbarrier(self, instruction: Instruction) -> None:
         kinds = ("init", "arrive", "try_wait", "parity", "release", "acquire", "cta", "cluster")
         instruction.expect(*kinds, *_SPACES)
-        kind, args = instruction.modifiers[0], instruction.args
-        blocks, offsets = self.in_shared(self.address(args[kind != "init"]))
-        places, last = blocks << _BLOCK | offsets, args[-1]
+        kind = instruction.modifiers[0]
+        args = instruction.args
+        blocks, offsets = self.in_shared(self.address(args[0 if kind == "init" else 1]))
+        places = blocks << _BLOCK | offsets
+        last = args[-1]
         if kind == "init":
             self.barriers.init(places, self.get(last, "u32")[self.threads])
         elif kind == "arrive":
@@ -340,7 +375,7 @@ class _Batch:
         redux shfl st stmatrix""".split()
     )
 
-    def _execute(self, instruction):
+    def _execute(self, instruction: Instruction) -> None:
         if instruction.op in self._HANDLED:
             return getattr(self, instruction.op)(instruction)
         if instruction not in self.decoded:
@@ -349,9 +384,10 @@ class _Batch:
         value = formula(*map(self.get, instruction.args[1:], types))
         self.put(instruction.args[0], value, result)
 
-    def _run_straight(self, pc, at, group, stops):
+    def _run_straight(self, pc: np.ndarray, at: int, group: np.ndarray, stops: set[int]) -> None:
         """Runs the threads in `group` up to the next branch, barrier or label."""
-        code, members = self.module.code, np.flatnonzero(group)
+        code = self.module.code
+        members = np.flatnonzero(group)
         warps = distinct(members // WARP)
         while True:
             instruction = code[at]
@@ -362,7 +398,8 @@ class _Batch:
                 self.stalled[here] = len(here) < WARP * distinct(here // WARP)
                 return
             at += 1
-            self.on, self.threads = group, members
+            self.on = group
+            self.threads = members
             if instruction.guard:
                 self.on = group & self.get(instruction.guard, "pred")
                 self.threads = np.flatnonzero(self.on)
@@ -382,16 +419,16 @@ class _Batch:
                 pc[group] = at
                 return
 
-    def run(self):
-        end, pc = len(self.module.code), np.zeros(self.size, int)
+    def run(self) -> None:
+        end = len(self.module.code)
+        pc = np.zeros(self.size, int)
         stops = {*self.module.labels.values(), end}
         while (pc < end).any():
             self.barriers.wake()
             ready = ~self.barriers.blocked & ~self.stalled & (pc < end)
             if not ready.any():
-                cause = ": part of a warp waits for lanes that never come" * bool(
-                    self.stalled.any()
-                )
+                is_stuck = self.stalled.any()
+                cause = ": part of a warp waits for lanes that never come" if is_stuck else ""
                 raise Fault(f"deadlock{cause}")
             at = pc[ready].min()
             self._run_straight(pc, at, ready & (pc == at), stops)
@@ -406,12 +443,13 @@ class _Batch:
         )
 
 
-def run(launch, buffers, clusters=None):
+def run(launch: Launch, buffers: Sequence[Buffer], clusters: Sequence[int] | None = None) -> Counts:
     """Runs the whole grid, or only the given clusters of it."""
     if len(buffers) != len(launch.module.parameters):
         raise Fault(f"{len(buffers)} buffers for {len(launch.module.parameters)} parameters")
     chosen = range(launch.blocks // launch.cluster) if clusters is None else clusters
-    counts, decoded = Counts(), {}
+    counts = Counts()
+    decoded = {}
     step = max(_BATCH_THREADS // (launch.threads * launch.cluster), 1)
     with np.errstate(all="ignore"):
         for at in range(0, len(chosen), step):

@@ -4,6 +4,8 @@ The back ends' own launch code runs. Only the Pallas call that it makes is repla
 compiled for an H100 exactly as it was made, and its grid and its arguments go to the emulator.
 """
 
+from __future__ import annotations
+
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -11,20 +13,27 @@ import functools
 import itertools
 import math
 import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from numpy.typing import DTypeLike
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.backends import choice, triton
-from pallas_reduce._src.backends.mosaic import launch as mosaic_launch
-from pallas_reduce._src.backends.mosaic.buffers import result_buffers
+from pallas_reduce._src.backends import catalog, triton
+from pallas_reduce._src.backends.base import Request, Split
+from pallas_reduce._src.backends.mosaic.emitter import launch as mosaic_launch
+from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.plan.hardware import GPUS
-from pallas_reduce._src.plan.schedules import Finish, Kernel
+from pallas_reduce._src.plan.plan import Kernel
+from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import lowering
 from tools.ptx import emulator, offline
 from tools.ptx.memory import Buffer
@@ -47,15 +56,15 @@ class Run:
     counts: emulator.Counts
 
     @property
-    def name(self):
+    def name(self) -> str:
         return self.kernel.problem.graph.name
 
 
-def _apart(work):
+def _apart(work: Callable[[], Any]) -> Any:
     """In another thread, which is outside every trace. It keeps the 64-bit mode."""
     is_wide = jax.config.jax_enable_x64
 
-    def in_mode():
+    def in_mode() -> Any:
         with jax.enable_x64(is_wide), compat.without_triton_notice():
             return work()
 
@@ -63,50 +72,53 @@ def _apart(work):
         return pool.submit(in_mode).result()
 
 
-def _structs(arrays):
+def _structs(arrays: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
-def _arguments_of(kernel):
-    problem = kernel.problem
-    operands = zip(problem.operands, problem.graph.inputs, strict=True)
-    totals = result_buffers(kernel) if kernel.finish is Finish.ATOMIC else []
-    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in operands], totals
+def _operands_of(kernel: Kernel) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in kernel.problem.operands]
 
 
-def compile_kernel(kernel):
+def compile_kernel(kernel: GpuKernel) -> emulator.Launch:
     """The launch that the emulator would run for a planned Mosaic kernel."""
-    jax.eval_shape(functools.partial(_emulated_mosaic_launch, kernel), *_arguments_of(kernel))
+    jax.eval_shape(functools.partial(_emulated_mosaic_launch, kernel), _operands_of(kernel))
     return _launches[kernel]
 
 
-def report_kernel(kernel):
+def report_kernel(kernel: GpuKernel) -> offline.Report:
     """What the compiler itself says about the same kernel."""
     graph = kernel.problem.graph
     graph = dataclasses.replace(graph, name=f"{graph.name}_{next(_serial)}")
-    renamed = dataclasses.replace(kernel, problem=dataclasses.replace(kernel.problem, graph=graph))
-    return offline.report_of(functools.partial(_REAL_LAUNCH, renamed), *_arguments_of(kernel))
+    renamed = dataclasses.replace(kernel, problem=kernel.problem.with_graph(graph))
+    return offline.report_of(functools.partial(_REAL_LAUNCH, renamed), _operands_of(kernel))
 
 
-def device_bytes(x):
+def device_bytes(x: np.ndarray) -> np.ndarray:
     """As XLA keeps an array on a GPU: 4-bit values are two to a byte, the first one lowest."""
     data = np.ascontiguousarray(x).reshape(-1).view("u1")
     return data[::2] & 15 | data[1::2] << 4 if dtypes.bits(x.dtype) == 4 else data
 
 
-def blank(shape, dtype, role):
+def blank(shape: Sequence[int], dtype: DTypeLike, role: str) -> Buffer:
     return Buffer(np.zeros(math.prod(shape) * dtypes.bits(dtype) // 8, "u1"), role)
 
 
-def _emulate(kernel, launch, arguments, roles, out_types):
+def _emulate(
+    kernel: Kernel,
+    launch: emulator.Launch,
+    arguments: Sequence[Array],
+    roles: Sequence[str],
+    out_types: Sequence[jax.ShapeDtypeStruct],
+) -> list[Array]:
     """Returns the arguments that were written to, and then the new results."""
     written = [i for i, role in enumerate(roles) if role != "input"]
     result_types = [*_structs(arguments[i] for i in written), *out_types]
 
-    def words(x):  # The callback's thread does not inherit 64-bit mode.
+    def words(x: Array) -> Array:  # The callback's thread does not inherit 64-bit mode.
         return x.reshape(-1).view("uint32") if x.dtype.itemsize == 8 else x
 
-    def callback(*arrays):
+    def callback(*arrays: np.ndarray) -> list[np.ndarray]:
         given = zip(arrays, roles, strict=True)
         buffers = [Buffer(device_bytes(np.array(x)), role) for x, role in given]
         fresh = [blank(t.shape, t.dtype, "output") for t in out_types]
@@ -121,8 +133,13 @@ def _emulate(kernel, launch, arguments, roles, out_types):
     return [y.view(t.dtype).reshape(t.shape) for y, t in zip(results, result_types, strict=True)]
 
 
-def _compile_mosaic(body, options, arguments, is_ref):
-    def real(*arrays):
+def _compile_mosaic(
+    body: Callable[..., Any],
+    options: dict[str, Any],
+    arguments: Sequence[Array],
+    is_ref: Sequence[bool],
+) -> emulator.Launch:
+    def real(*arrays: Array) -> Any:
         given = [jax.new_ref(x) if ref else x for x, ref in zip(arrays, is_ref, strict=True)]
         name = f"{options['kernel_name']}_{next(_serial)}"
         results = plgpu.kernel(body, **options | {"kernel_name": name})(*given)
@@ -140,10 +157,12 @@ def _compile_mosaic(body, options, arguments, is_ref):
     )
 
 
-def _mosaic_kernel(kernel, body, **options):
+def _mosaic_kernel(
+    kernel: GpuKernel, body: Callable[..., Any], **options: Any
+) -> Callable[..., list[Array]]:
     """Stands in for `plgpu.kernel`."""
 
-    def call(*arguments):
+    def call(*arguments: Array) -> list[Array]:
         is_ref = [not compat.is_numeric_array(jax.typeof(x)) for x in arguments]
         refs = [x for x, ref in zip(arguments, is_ref, strict=True) if ref]
         arrays = [x[...] if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
@@ -159,10 +178,12 @@ def _mosaic_kernel(kernel, body, **options):
     return call
 
 
-def _triton_call(kernel, body, **options):
+def _triton_call(
+    kernel: Kernel, body: Callable[..., Any], **options: Any
+) -> Callable[..., list[Array]]:
     """Stands in for `pl.pallas_call`."""
 
-    def call(*arrays):
+    def call(*arrays: Array) -> list[Array]:
         if kernel not in _launches:
             real = pl.pallas_call(body, **options)
             _launches[kernel] = _apart(lambda: offline.triton_launch(real, *_structs(arrays)))
@@ -172,25 +193,27 @@ def _triton_call(kernel, body, **options):
     return call
 
 
-def _with_one_name_changed(module, name, value):
+def _with_one_name_changed(
+    module: types.ModuleType, name: str, value: Any
+) -> types.SimpleNamespace:
     return types.SimpleNamespace(**vars(module) | {name: value})
 
 
-def _emulated_mosaic_launch(kernel, *args):
+def _emulated_mosaic_launch(kernel: GpuKernel, *args: Any) -> list[Array]:
     pallas = _with_one_name_changed(plgpu, "kernel", functools.partial(_mosaic_kernel, kernel))
     with mock.patch.object(mosaic_launch, "plgpu", pallas):
         return _REAL_LAUNCH(kernel, *args)
 
 
-def _emulating_triton():
+def _emulating_triton() -> AbstractContextManager[object]:
     if triton.unavailable():
         return contextlib.nullcontext()
-    from pallas_reduce._src.backends.triton import kernel as module
+    from pallas_reduce._src.backends.triton import emitter as module
 
     real_launch = getattr(module.launch, "__wrapped__", module.launch)
 
     @functools.wraps(real_launch)
-    def launch(kernel, operands):
+    def launch(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
         pallas = _with_one_name_changed(pl, "pallas_call", functools.partial(_triton_call, kernel))
         with mock.patch.object(module, "pl", pallas):
             return real_launch(kernel, operands)
@@ -199,21 +222,23 @@ def _emulating_triton():
 
 
 @contextlib.contextmanager
-def emulated(gpu="h100", adjust=None, backend="mosaic"):
+def emulated(
+    gpu: str = "h100", adjust: Callable[[Any], Kernel] | None = None, backend: str = "mosaic"
+) -> Iterator[list[Run]]:
     """Inside, calls run as emulated kernels. Yields the list of their runs.
 
     The plans are those for `gpu`, and `adjust` may change each kernel. The PTX is always an H100's.
     """
-    find_target, plan_for_gpu, runs = lowering.find_target, choice.plan_for_gpu, []
+    find_target = lowering.find_target
+    record = catalog.BACKENDS[backend]
+    runs = []
 
-    def as_gpu(*args):
+    def as_gpu(*args: Any) -> Target:
         return dataclasses.replace(find_target(*args), platform="cuda", device=gpu, gpu=GPUS[gpu])
 
-    def adjusted(*args):
-        plan = plan_for_gpu(*args)
-        return (
-            dataclasses.replace(plan, kernels=tuple(map(adjust, plan.kernels))) if adjust else plan
-        )
+    def configure(request: Request) -> Kernel | Split:
+        found = record.configure(request)
+        return found if adjust is None or isinstance(found, Split) else adjust(found)
 
     _recorders.append(runs)
     try:
@@ -221,7 +246,9 @@ def emulated(gpu="h100", adjust=None, backend="mosaic"):
             _emulating((gpu, adjust)),
             pr.use_backend(backend),
             mock.patch.object(lowering, "find_target", as_gpu),
-            mock.patch.object(choice, "plan_for_gpu", adjusted),
+            mock.patch.dict(
+                catalog.BACKENDS, {backend: dataclasses.replace(record, configure=configure)}
+            ),
             mock.patch.object(mosaic_launch, "launch", _emulated_mosaic_launch),
             _emulating_triton(),
         ):
@@ -230,7 +257,7 @@ def emulated(gpu="h100", adjust=None, backend="mosaic"):
         _recorders.pop()
 
 
-def run_as_ptx(fn, *args, **options):
+def run_as_ptx(fn: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, list[Run]]:
     """Returns `fn(*args)` and the kernels' runs, of which there must be at least one."""
     with emulated(**options) as runs:
         result = jax.device_get(jax.jit(fn)(*args))

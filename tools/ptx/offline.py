@@ -3,6 +3,8 @@
 It needs the `toolchain` extra. A process can compile for one architecture only.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import dataclasses
@@ -14,6 +16,8 @@ import pathlib
 import re
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import jax
@@ -39,7 +43,7 @@ dnn_version_info {{ major: 9 minor: 10 }}
 """
 
 
-def _wheels():
+def _wheels() -> pathlib.Path | None:
     spec = importlib.util.find_spec("nvidia")
     roots = (
         pathlib.Path(path, "cu13") for path in (spec.submodule_search_locations if spec else ())
@@ -47,7 +51,7 @@ def _wheels():
     return next((root for root in roots if (root / "bin/ptxas").exists()), None)
 
 
-def missing():
+def missing() -> str | None:
     """Why nothing can be compiled here, or None."""
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         return "the CUDA toolchain is not installed: pip install '.[toolchain]'"
@@ -57,7 +61,7 @@ def missing():
 
 
 @functools.cache
-def devices(name="h100", count=1):
+def devices(name: str = "h100", count: int = 1) -> list[jax.Device]:
     gpu = GPUS[name]
     major, minor = gpu.compute_capability
     has_versions = jax.__version_info__ >= (0, 11)
@@ -70,7 +74,7 @@ def devices(name="h100", count=1):
         minor=minor,
         # Without these, XLA makes no CUDA graphs. jax 0.10 has no such fields.
         versions='driver_version: "13.0.0" runtime_version: "13.0.0"' if has_versions else "",
-        features="feature_extension: ACCELERATED_FEATURES" * (major >= 9),
+        features="feature_extension: ACCELERATED_FEATURES" if major >= 9 else "",
     )
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=description, topology=f"1x1x{count}"
@@ -79,7 +83,7 @@ def devices(name="h100", count=1):
 
 
 @contextlib.contextmanager
-def with_the_wheels_tools():
+def with_the_wheels_tools() -> Iterator[None]:
     """Mosaic prefers a system toolkit to the wheels, unless a link in the working folder wins."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if root := _wheels():
@@ -87,12 +91,14 @@ def with_the_wheels_tools():
         yield
 
 
-def compile_lowered(lowered):
+def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     with with_the_wheels_tools():
         return lowered.compile()
 
 
-def lower_for(fn, *args, gpu="h100", **jit_options):
+def lower_for(
+    fn: Callable[..., Any], *args: Any, gpu: str = "h100", **jit_options: Any
+) -> jax.stages.Lowered:
     (device,) = devices(gpu)
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("gpu",)), jax.P())
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
@@ -100,12 +106,12 @@ def lower_for(fn, *args, gpu="h100", **jit_options):
         return jax.jit(fn, **jit_options).lower(*specs)
 
 
-def compile_for(fn, *args, **options):
+def compile_for(fn: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Compiled:
     """The executable of a whole JAX function."""
     return compile_lowered(lower_for(fn, *args, **options))
 
 
-def dumped_ptx(compile):
+def dumped_ptx(compile: Callable[[], object]) -> str:
     """The PTX of the Mosaic kernels that `compile()` makes, and that are new to this process."""
     sys.stdout.flush()
     with (
@@ -123,7 +129,7 @@ def dumped_ptx(compile):
         return capture.read()
 
 
-def ptx_of(fn, *args, gpu="h100"):
+def ptx_of(fn: Callable[..., Any], *args: Any, gpu: str = "h100") -> str:
     """The PTX of the one Mosaic kernel in `fn`, which this process must not have compiled yet."""
     ptx = dumped_ptx(functools.partial(compile_for, fn, *args, gpu=gpu))
     if ptx.count(".entry") != 1:
@@ -142,7 +148,7 @@ class Report:
     parameters: list[int]  # For each of the PTX's, its index among the operands and results.
 
 
-def _parameter_order(passes):
+def _parameter_order(passes: str) -> list[int]:
     """Read from the host code, which loads each pointer from an array of them."""
     *_, launch = re.finditer(r"gpu.launch_func .* args\((.*?)\) loc", passes)
     host = passes[passes.rfind("func @", 0, launch.start()) : launch.start()]
@@ -151,7 +157,7 @@ def _parameter_order(passes):
     return [int(slots.get(sources[name], 0)) for name in re.findall(r"(%\w+) :", launch[1])]
 
 
-def report_of(fn, *args, gpu="h100"):
+def report_of(fn: Callable[..., Any], *args: Any, gpu: str = "h100") -> Report:
     """Like `ptx_of`, with resources and machine code. It takes several times as long."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -163,7 +169,7 @@ def report_of(fn, *args, gpu="h100"):
             next(pathlib.Path(folder).glob(f"*.{s}")).read_text() for s in suffixes
         )
 
-    def number(pattern, text, default=None):
+    def number(pattern: str, text: str, default: int | None = None) -> int:
         found = re.search(pattern, text)
         return int(found[1]) if found or default is None else default
 
@@ -176,14 +182,12 @@ def report_of(fn, *args, gpu="h100"):
     )
     # What follows the last EXIT is padding, and the slow paths of exact division.
     opcodes = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]+)", sass[: sass.rindex("EXIT") + 4])
-    registers, spills = (
-        number(r"Used (\d+) registers", log),
-        number(r"(\d+) bytes spill stores", log),
-    )
+    registers = number(r"Used (\d+) registers", log)
+    spills = number(r"(\d+) bytes spill stores", log)
     return Report(launch, registers, spills, collections.Counter(opcodes), _parameter_order(passes))
 
 
-def triton_launch(fn, *args, gpu="h100"):
+def triton_launch(fn: Callable[..., Any], *args: Any, gpu: str = "h100") -> Launch:
     """The one Triton kernel in `fn`, which XLA itself compiles."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}

@@ -1,5 +1,7 @@
 """Reading the one kernel in a PTX module."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 
@@ -27,7 +29,7 @@ class Instruction:
     args: list[str]
     scopes: tuple[int, ...]
 
-    def expect(self, *known):
+    def expect(self, *known: str) -> list[str]:
         """Returns the type suffixes, and refuses any other modifier that is not `known`."""
         unknown = [m for m in self.modifiers if m not in TYPES and m not in known]
         if unknown:
@@ -42,23 +44,23 @@ class Module:
     registers: dict[str, np.dtype]
     parameters: list[str]
 
-    def target(self, instruction):
+    def target(self, instruction: Instruction) -> int:
         keys = ((scope, instruction.args[0]) for scope in reversed(instruction.scopes))
         return next(self.labels[key] for key in keys if key in self.labels)
 
-    def storage(self, name):
+    def storage(self, name: str) -> np.dtype:
         """The unsigned type that holds a register's bits."""
         return self.registers.get(name) or self.registers[name.rstrip("0123456789")]
 
 
-def names(arg):
+def names(arg: str) -> list[str]:
     return re.findall(r"[^\s{},]+", arg)
 
 
 _TOKEN = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]+);)")
 
 
-def parse(ptx):
+def parse(ptx: str) -> Module:
     ptx = re.sub(r"//.*|^\s*\.(?:loc|file)\s.*", "", ptx[ptx.index(".entry") :], flags=re.M)
     header, body = ptx.split("{", 1)
     module = Module([], {}, {}, re.findall(r"\.param [^,)]*?(\w+)\s*[,)]", header))

@@ -25,6 +25,7 @@ class Op:
     formula: Callable[..., list[Expected]]
     kinds: Sequence[str] = ("normal",)
     is_general: bool = True
+    adds_residual: bool = False
 
 
 def _first(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,9 +47,17 @@ OPS = {
     "layer_norm": Op(norms.layer_norm, oracle.layer_norm, ["normal", "weight", "weight"]),
     "rms_norm": Op(norms.rms_norm, oracle.rms_norm, ["normal", "weight"]),
     "add_layer_norm": Op(
-        _first(norms.add_layer_norm), oracle.layer_norm, ["normal", "normal", "weight", "weight"]
+        _first(norms.add_layer_norm),
+        oracle.layer_norm,
+        ["normal", "normal", "weight", "weight"],
+        adds_residual=True,
     ),
-    "add_rms_norm": Op(_first(norms.add_rms_norm), oracle.rms_norm, ["normal", "normal", "weight"]),
+    "add_rms_norm": Op(
+        _first(norms.add_rms_norm),
+        oracle.rms_norm,
+        ["normal", "normal", "weight"],
+        adds_residual=True,
+    ),
     "sum": Op(reducers.sum, oracle.total, ["positive"]),
     "prod": Op(reducers.prod, oracle.prod, ["near one"]),
     "max": _extreme(reducers.max, 1),
@@ -75,8 +84,10 @@ class Case:
     seed: int = 0
 
     def __str__(self) -> str:
-        axes = f" axes {self.axes}" * (self.axes != (-1,))
-        return f"{self.op} {self.dtype}{list(self.shape)}{axes}{' masked' * self.masked}"
+        text = f"{self.op} {self.dtype}{list(self.shape)}"
+        if self.axes != (-1,):
+            text += f" axes {self.axes}"
+        return f"{text} masked" if self.masked else text
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -84,9 +95,11 @@ class Case:
 
     def _draw(self, kind: str, rng: np.random.Generator) -> np.ndarray:
         """An array of the case's rank."""
-        shape, axes = self.shape, self._axes
+        shape = self.shape
+        axes = self._axes
         row = [size if d in axes else 1 for d, size in enumerate(shape)]
-        rows, length = [1 if d in axes else size for d, size in enumerate(shape)], np.prod(row)
+        rows = [1 if d in axes else size for d, size in enumerate(shape)]
+        length = np.prod(row)
         if kind == "labels":
             return rng.integers(length, size=rows).astype(np.int32)
         if kind.startswith("mostly"):
@@ -103,7 +116,8 @@ class Case:
     def arguments(self) -> tuple[Any, ...]:
         """The mask, the cotangent and the operands."""
         rng = np.random.default_rng(self.seed)
-        operands, mask = [self._draw(kind, rng) for kind in OPS[self.op].kinds], None
+        operands = [self._draw(kind, rng) for kind in OPS[self.op].kinds]
+        mask = None
         if self.masked:
             mask = rng.random(self.shape) < 0.7
             for end in (0, -1):  # No row is left with fewer than two values.
@@ -129,7 +143,8 @@ class Case:
         return jax.tree.map(grown, small.arguments)
 
     def call(self, mask: Any, *operands: Any) -> jax.Array:
-        op, axes = OPS[self.op], self._axes
+        op = OPS[self.op]
+        axes = self._axes
         others = tuple(d for d in range(len(self.shape)) if d not in axes)
         squeezed = {"weight": others, "labels": axes}
         given = [
@@ -151,13 +166,13 @@ class Case:
         """The results of `compute`, in float64."""
         mask, *arrays = self.arguments
         formula = OPS[self.op].formula
-        if self.op.startswith("add_"):
+        if OPS[self.op].adds_residual:
             formula = oracle.with_residual(formula, jnp.dtype(self.dtype))
         with np.errstate(all="ignore"):
             wide = (x.astype(np.float64) for x in arrays)
             return formula(self._axes, True if mask is None else mask, *wide)
 
-    def excess(self, results: Sequence[Any]) -> float:
+    def excess(self, results: Sequence[jax.Array | np.ndarray]) -> float:
         """The worst error among the results of `compute`, as a multiple of its bound."""
         return max(want.excess(got) for want, got in zip(self.expected(), results, strict=True))
 

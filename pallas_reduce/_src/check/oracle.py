@@ -13,11 +13,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pallas_reduce._src import dtypes
 
 Axes = tuple[int, ...]
-Values = Any
+Values = Any  # A NumPy array, or a Python number or bool.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +36,10 @@ class Expected:
     slack: Values = 1.0
     is_logarithm: bool = False
 
-    def excess(self, got: Any) -> float:
+    def excess(self, got: np.ndarray | Array) -> float:
         """The worst error as a multiple of its bound. NaN and infinities must match exactly."""
-        dtype, got = got.dtype, np.asarray(got).astype(np.float64).reshape(np.shape(self.value))
+        dtype = got.dtype
+        got = np.asarray(got).astype(np.float64).reshape(np.shape(self.value))
         if not dtypes.is_float(dtype):
             return 0.0 if np.array_equal(got, self.value) else np.inf
         info: Any = jnp.finfo(dtype)
@@ -56,12 +58,12 @@ class Expected:
         return float(np.where(same, 0, np.nan_to_num(ratio, nan=np.inf)).max(initial=0))
 
 
-def _sum(x: Values, axes: Axes, keep: Values = True) -> Values:
-    return np.where(keep, x, 0).sum(axes, keepdims=True)
+def _sum(x: Values, axes: Axes, mask: Values = True) -> Values:
+    return np.where(mask, x, 0).sum(axes, keepdims=True)
 
 
-def _mean(x: Values, axes: Axes, keep: Values) -> Values:
-    return _sum(x, axes, keep) / _sum(np.ones_like(x), axes, keep)
+def _mean(x: Values, axes: Axes, mask: Values) -> Values:
+    return _sum(x, axes, mask) / _sum(np.ones_like(x), axes, mask)
 
 
 def _largest(axes: Axes, *terms: Values) -> Values:
@@ -74,60 +76,64 @@ def _weight_gradient(terms: Values, weight: Values, slack: Values = 1.0) -> Expe
     return Expected(total, max(np.abs(terms).max(), np.abs(total).max()), np.max(slack))
 
 
-def _log_probabilities(axes: Axes, keep: Values, x: Values) -> tuple[Values, Values]:
-    peak = np.where(keep, x, -np.inf).max(axes, keepdims=True)
-    log = np.log(_sum(np.exp(x - peak), axes, keep))
-    return np.where(keep, x - peak - log, -np.inf), peak + log
+def _log_probabilities(axes: Axes, mask: Values, x: Values) -> tuple[Values, Values]:
+    peak = np.where(mask, x, -np.inf).max(axes, keepdims=True)
+    log = np.log(_sum(np.exp(x - peak), axes, mask))
+    return np.where(mask, x - peak - log, -np.inf), peak + log
 
 
-def softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    p = np.exp(_log_probabilities(axes, keep, x)[0])
+def softmax(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    p = np.exp(_log_probabilities(axes, mask, x)[0])
     inner = _sum(p * g, axes)
     return [Expected(p), Expected(p * (g - inner), _largest(axes, p * g, p * inner))]
 
 
-def log_softmax(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    y, _ = _log_probabilities(axes, keep, x)
-    g, back = g * keep, np.exp(y) * _sum(g, axes, keep)
+def log_softmax(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    y, _ = _log_probabilities(axes, mask, x)
+    back = np.exp(y) * _sum(g, axes, mask)
+    g = g * mask
     return [Expected(y, is_logarithm=True), Expected(g - back, _largest(axes, g, back))]
 
 
-def logsumexp(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    y, log = _log_probabilities(axes, keep, x)
+def logsumexp(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    y, log = _log_probabilities(axes, mask, x)
     return [
         Expected(log, is_logarithm=True),
         Expected(g * np.exp(y), _largest(axes, g * np.exp(y))),
     ]
 
 
-def cross_entropy(axes: Axes, keep: Values, g: Values, x: Values, label: Values) -> list[Expected]:
+def cross_entropy(axes: Axes, mask: Values, g: Values, x: Values, label: Values) -> list[Expected]:
     y, _ = _log_probabilities(axes, True, x)
     target = np.indices(x.shape, sparse=True)[axes[0]] == label
     loss = Expected(-_sum(y, axes, target), is_logarithm=True)
     return [loss, Expected(g * (np.exp(y) - target), np.abs(g))]
 
 
-def center(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    back = keep * _sum(g, axes) / _sum(np.ones_like(x), axes, keep)
-    y = Expected(x - _mean(x, axes, keep), _largest(axes, x))
+def center(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    back = mask * _sum(g, axes) / _sum(np.ones_like(x), axes, mask)
+    y = Expected(x - _mean(x, axes, mask), _largest(axes, x))
     return [y, Expected(g - back, _largest(axes, g, back))]
 
 
-def mean_normalize(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    mean = _mean(x, axes, keep)
-    back = keep * _sum(g * x, axes) / _sum(x, axes, keep)
+def mean_normalize(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    mean = _mean(x, axes, mask)
+    back = mask * _sum(g * x, axes) / _sum(x, axes, mask)
     return [Expected(x / mean), Expected((g - back) / mean, _largest(axes, g, back) / abs(mean))]
 
 
 def _norm(
-    axes: Axes, keep: Values, g: Values, x: Values, *weights: Values, centered: bool, epsilon: float
+    axes: Axes, mask: Values, g: Values, x: Values, *weights: Values, centered: bool, epsilon: float
 ) -> list[Expected]:
-    scale, offset = weights[0] if weights else 1.0, weights[1] if weights[1:] else 0.0
-    mean = _mean(x, axes, keep) * centered
-    factor = (_mean((x - mean) ** 2, axes, keep) + epsilon) ** -0.5
-    unit, h, slack = (x - mean) * factor, g * scale, 1 + np.abs(mean) * factor
-    back = keep * (unit * _sum(h * unit, axes) + centered * _sum(h, axes))
-    back /= _sum(np.ones_like(x), axes, keep)
+    scale = weights[0] if weights else 1.0
+    offset = weights[1] if weights[1:] else 0.0
+    mean = _mean(x, axes, mask) if centered else 0.0
+    factor = (_mean((x - mean) ** 2, axes, mask) + epsilon) ** -0.5
+    unit = (x - mean) * factor
+    h = g * scale
+    slack = 1 + np.abs(mean) * factor
+    back = mask * (unit * _sum(h * unit, axes) + (_sum(h, axes) if centered else 0.0))
+    back /= _sum(np.ones_like(x), axes, mask)
     terms = _largest(axes, unit * scale, offset) if centered else None
     results = [
         Expected(unit * scale + offset, terms, slack),
@@ -146,53 +152,55 @@ def with_residual(norm: Callable[..., list[Expected]], dtype: np.dtype) -> Calla
     """For the first result of `add_layer_norm` or `add_rms_norm`."""
 
     def added(
-        axes: Axes, keep: Values, g: Values, x: Values, residual: Values, *weights: Values
+        axes: Axes, mask: Values, g: Values, x: Values, residual: Values, *weights: Values
     ) -> Any:
         total = (x + residual).astype(dtype).astype(np.float64)
-        y, dx, *rest = norm(axes, keep, g, total, *weights)
+        y, dx, *rest = norm(axes, mask, g, total, *weights)
         return [y, dx, dx, *rest]
 
     return added
 
 
-def total(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    return [Expected(_sum(x, axes, keep)), Expected(g * keep * np.ones_like(x))]
+def total(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    return [Expected(_sum(x, axes, mask)), Expected(g * mask * np.ones_like(x))]
 
 
-def mean(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
+def mean(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
     ones = np.ones_like(x)
-    return [Expected(_mean(x, axes, keep)), Expected(g * keep * ones / _sum(ones, axes, keep))]
+    return [Expected(_mean(x, axes, mask)), Expected(g * mask * ones / _sum(ones, axes, mask))]
 
 
-def prod(axes: Axes, keep: Values, g: Values, x: Values) -> list[Expected]:
-    y, length = np.where(keep, x, 1).prod(axes, keepdims=True), _sum(np.ones_like(x), axes)
-    return [Expected(y, slack=length), Expected(g * keep * y / x, slack=length)]
+def prod(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    y = np.where(mask, x, 1).prod(axes, keepdims=True)
+    length = _sum(np.ones_like(x), axes)
+    return [Expected(y, slack=length), Expected(g * mask * y / x, slack=length)]
 
 
-def _spread(axes: Axes, keep: Values, g: Values, x: Values, *, root: bool) -> list[Expected]:
-    deviation = keep * (x - _mean(x, axes, keep))
-    y = _mean(deviation**2, axes, keep)
-    dx = 2 * g * deviation / _sum(np.ones_like(x), axes, keep)
+def _variance(axes: Axes, mask: Values, g: Values, x: Values, *, root: bool) -> list[Expected]:
+    deviation = mask * (x - _mean(x, axes, mask))
+    y = _mean(deviation**2, axes, mask)
+    dx = 2 * g * deviation / _sum(np.ones_like(x), axes, mask)
     if root:
-        y, dx = np.sqrt(y), np.where(y == 0, 0, dx / (2 * np.sqrt(y)))
+        dx = np.where(y == 0, 0, dx / (2 * np.sqrt(y)))
+        y = np.sqrt(y)
     return [Expected(y), Expected(dx, _largest(axes, dx))]
 
 
-var = functools.partial(_spread, root=False)
-std = functools.partial(_spread, root=True)
+var = functools.partial(_variance, root=False)
+std = functools.partial(_variance, root=True)
 
 
-def extreme(axes: Axes, keep: Values, g: Values, x: Values, *, sign: int) -> list[Expected]:
-    y = sign * np.where(keep, sign * x, -np.inf).max(axes, keepdims=True)
-    tied = keep & (x == y)
+def extreme(axes: Axes, mask: Values, g: Values, x: Values, *, sign: int) -> list[Expected]:
+    y = sign * np.where(mask, sign * x, -np.inf).max(axes, keepdims=True)
+    tied = mask & (x == y)
     return [Expected(y), Expected(g * tied / _sum(tied, axes))]
 
 
 def plain(reducer: Callable[..., Values]) -> Callable[..., list[Expected]]:
     """For a NumPy reducer over one axis, with no gradient."""
-    return lambda axes, keep, g, x: [Expected(reducer(x, axes[0], keepdims=True))]
+    return lambda axes, mask, g, x: [Expected(reducer(x, axes[0], keepdims=True))]
 
 
-def gemv(axes: Axes, keep: Values, g: Values, w: Values, x: Values) -> list[Expected]:
+def gemv(axes: Axes, mask: Values, g: Values, w: Values, x: Values) -> list[Expected]:
     y = Expected(_sum(w * x, axes), _largest(axes, w * x))
     return [y, Expected(g * x), _weight_gradient(g * w, x)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,7 +13,7 @@ from pallas_reduce._src.layers import common
 Model = TypeVar("Model")
 
 
-def _operands(layer: Any, x: Array) -> tuple[Array, list[Array | None]]:
+def _operands(layer: common.Layer, x: Array) -> tuple[Array, list[Array | None]]:
     """What the layer's `promote_dtype` gives, but with no widened copy of `x`."""
     parameters = layer.scale, getattr(layer, "bias", None)
     weights = (None if p is None else p[...] for p in parameters)
@@ -24,25 +24,25 @@ def _operands(layer: Any, x: Array) -> tuple[Array, list[Array | None]]:
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm`, as one kernel each way. The variance is always the stable one."""
+    """`flax.nnx.LayerNorm`, as one fused call. The variance is always the stable one."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         if common.needs_original(self, x):
             return super().__call__(x, mask=mask)
-        return common.feature_norm("layer_norm", self, *_operands(self, x), mask)
+        return common.layer_norm(self, *_operands(self, x), mask)
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm`, as one kernel each way."""
+    """`flax.nnx.RMSNorm`, as one fused call."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         if common.needs_original(self, x):
             return super().__call__(x, mask)
-        return common.feature_norm("rms_norm", self, *_operands(self, x), mask)
+        return common.rms_norm(self, *_operands(self, x), mask)
 
 
 class GroupNorm(nnx.GroupNorm):
-    """`flax.nnx.GroupNorm`, as one kernel each way. The variance is always the stable one."""
+    """`flax.nnx.GroupNorm`, as one fused call. The variance is always the stable one."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         if common.needs_original(self, x):

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes, weak_cache
-from pallas_reduce._src.arguments import operation
+from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.rows import Row, cast, reduce_rows
 
 Epilogue = Callable[[Array], Array]
@@ -86,7 +86,9 @@ def _gemv(
         raise TypeError(f"{name}: x must hold floats, but has dtype {x.dtype}.")
     if not (dtypes.is_float(w.dtype) or dtypes.is_integer(w.dtype)):
         raise TypeError(f"{name}: w must hold floats or integers, but has dtype {w.dtype}.")
-    (rows, length), batch, groups = w.shape, x.shape[:-1], _groups(name, w, scales)
+    (rows, length) = w.shape
+    batch = x.shape[:-1]
+    groups = _groups(name, w, scales)
     arguments.check_broadcasts(name, "bias", bias, (*batch, rows))
     operands = [
         w.reshape(rows, groups, length // groups),

@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.arguments import operation
+from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.losses import Loss
-from pallas_reduce._src.ops.rows import keep, reduce_rows
+from pallas_reduce._src.ops.rows import fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import shift
 
 # Logits held at once: 128 MB in float32.
@@ -25,14 +26,16 @@ _USUAL_TOKENS = 8192
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _logits(dtype: Any, hidden: Array, columns: Array) -> Array:
+def _logits(dtype: np.dtype, hidden: Array, columns: Array) -> Array:
     """A product of `dtype` values that stays in `hidden`'s wider dtype."""
     factors = hidden.astype(dtype), columns.astype(dtype)
     return jnp.matmul(*factors, preferred_element_type=hidden.dtype)
 
 
 @_logits.defjvp
-def _logits_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _logits_jvp(
+    dtype: np.dtype, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """Tangents are rounded as plain JAX's are, which keeps the gradient's products narrow too."""
     hidden, columns, dhidden, dcolumns = (x.astype(dtype) for x in (*primals, *tangents))
     logits = _logits(dtype, *primals)
@@ -44,7 +47,12 @@ def _merged(sums: tuple[Array, ...]) -> tuple[Array, ...]:
     peaks, exponentials, picked, totals = sums
     peaks = lax.stop_gradient(peaks)
     peak = peaks.max(0)
-    return peak, (exponentials * jnp.exp(peaks - shift(peak))).sum(0), picked.sum(0), totals.sum(0)
+    return (
+        peak,
+        (exponentials * jnp.exp(peaks - shift(peak)[None])).sum(0),
+        picked.sum(0),
+        totals.sum(0),
+    )
 
 
 @operation
@@ -59,13 +67,15 @@ def _linear_cross_entropy(
     for argument, value in (("x", x), ("weight", weight)):
         if not dtypes.is_float(value.dtype):
             raise TypeError(f"{name}: {argument} must hold floats, but has dtype {value.dtype}.")
-    loss, classes = Loss(**options), weight.shape[1]
+    loss = Loss(**options)
+    classes = weight.shape[1]
     loss.check(name, labels, x.shape[:-1], classes)
-    dtype, label = jnp.result_type(x, weight), labels[..., None]
+    dtype = jnp.result_type(x, weight)
+    label = labels[..., None]
     tokens = max(labels.size, 1) if isinstance(labels.size, int) else _USUAL_TOKENS
     step = min(max(_CHUNK_LOGITS // tokens // _CLASS_MULTIPLE, 1) * _CLASS_MULTIPLE, classes)
     # The gradient of this wide copy is what adds up over the chunks.
-    hidden = keep(loss.counts(label), x.astype(dtypes.widen_float(dtype)))
+    hidden = fill_masked(loss.counts(label), x.astype(dtypes.widen_float(dtype)))
 
     if step == classes:  # One chunk costs the same memory whether it is kept or computed again.
         sums = reduce_rows(name, loss.sums, [_logits(dtype, hidden, weight), label], (labels.ndim,))

@@ -11,16 +11,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import AxisName, operation
-from pallas_reduce._src.fuse import widen
-from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
+from pallas_reduce._src import arguments, compat, dtypes
+from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.ir.monoids import SUMEXP
+from pallas_reduce._src.map_rows import widen
+from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops.rows import Row, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
-from pallas_reduce._src.program.monoids import SUMEXP
 from pallas_reduce._src.program.poison import nan_unless
 
 
-def _is_off(option: Any) -> bool:
+def _is_off(option: ArrayLike | None) -> bool:
     """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
     return option is None or (not isinstance(option, Array) and option == 0)
 
@@ -29,10 +30,10 @@ def _is_off(option: Any) -> bool:
 class Loss:
     """The loss in two parts: sums over any set of classes, and what follows from all of them."""
 
-    ignore_index: Any
-    label_smoothing: Any
-    z_loss: Any
-    softcap: Any
+    ignore_index: int | Array | None
+    label_smoothing: ArrayLike
+    z_loss: ArrayLike
+    softcap: ArrayLike | None
 
     def check(self, name: str, labels: Array, shape: tuple[int, ...], classes: int) -> None:
         if not dtypes.is_integer(labels.dtype):
@@ -74,9 +75,9 @@ class Loss:
         fits = dtypes.lowest(label.dtype) <= self.ignore_index <= dtypes.highest(label.dtype)
         return label != np.asarray(self.ignore_index, label.dtype) if fits else None
 
-    def sums(self, x: Row, label: Array, first: Any = 0) -> tuple[Array, ...]:
+    def sums(self, x: Row, label: Array, first: Array | int = 0) -> tuple[Array, ...]:
         """(peak, sum of exponentials, label's logit, sum of logits) of the classes from `first`."""
-        x = keep(self.counts(label), widen(x))
+        x = fill_masked(self.counts(label), widen(x))
         if self.softcap is not None:
             x = _capped(x, self.softcap)
         index = positions(x)
@@ -84,9 +85,10 @@ class Loss:
         total = jnp.zeros((), x.dtype) if _is_off(self.label_smoothing) else x.sum()
         return *fold(SUMEXP, x), picked, total
 
-    def finish(self, sums: tuple[Array, ...], label: Array, classes: Any) -> Array:
+    def finish(self, sums: tuple[Array, ...], label: Array, classes: compat.Size) -> Array:
         peak, exponentials, picked, total = sums
-        peak, log = shift(peak), jnp.log(exponentials)
+        peak = shift(peak)
+        log = jnp.log(exponentials)
         loss = peak - picked
         if not _is_off(self.label_smoothing):
             amount = jnp.asarray(self.label_smoothing, loss.dtype)
@@ -99,12 +101,13 @@ class Loss:
         valid = (label >= 0) & (label < jnp.asarray(classes, label.dtype))
         if (counts := self.counts(label)) is not None:
             valid |= ~counts
-        return keep(counts, nan_unless(valid, loss))
+        return fill_masked(counts, nan_unless(valid, loss))
 
 
-def _capped(x: Row, softcap: Any) -> Row:
+def _capped(x: Row, softcap: ArrayLike) -> Row:
     """`softcap * tanh(x / softcap)`, except that a class masked with -inf stays masked."""
-    cap, is_masked = jnp.asarray(softcap, x.dtype), x == -np.inf
+    cap = jnp.asarray(softcap, x.dtype)
+    is_masked = x == -np.inf
     # An array may be differentiated, and its gradient would have the term 0 * inf.
     finite = jnp.where(is_masked, 0, x) if isinstance(softcap, Array) else x
     return jnp.where(is_masked, x, jnp.tanh(finite * (1 / cap)) * cap)
@@ -123,7 +126,8 @@ def _cross_entropy(
         raise TypeError(f"{name}: axis must be one integer, but is {axis!r}.")
     if dtypes.is_complex(logits.dtype):
         raise TypeError(f"{name}: logits must be real, but have dtype {logits.dtype}.")
-    (axis,), loss = arguments.row_axes(name, axis, logits.ndim), Loss(**options)
+    (axis,) = arguments.row_axes(name, axis, logits.ndim)
+    loss = Loss(**options)
     loss.check(name, labels, logits.shape[:axis] + logits.shape[axis + 1 :], logits.shape[axis])
 
     def row(x: Row, label: Array) -> Array:

@@ -7,23 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName, operation
-from pallas_reduce._src.fuse import map_rows, widen
-from pallas_reduce._src.ops.rows import Row, cast, count, keep
+from pallas_reduce._src.arguments import Axis, AxisName
+from pallas_reduce._src.ir.monoids import MOMENTS
+from pallas_reduce._src.map_rows import map_rows, widen
+from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops.rows import Row, cast, count, fill_masked
 from pallas_reduce._src.program.fold import fold
-from pallas_reduce._src.program.monoids import MOMENTS
+
+# Maps a row, its scale, its mask and epsilon to the normalized row.
+Formula = Callable[[Row, Row | None, Row | None, Array], Row]
 
 
 def _mean(x: Row, mask: Row | None) -> Array:
-    return keep(mask, x).sum() / count(x, mask)
+    return fill_masked(mask, x).sum() / count(x, mask)
 
 
 def _mean_square(x: Row, mask: Row | None) -> Array:
-    return _mean(jnp.square(keep(mask, x)), mask)
+    return _mean(jnp.square(fill_masked(mask, x)), mask)
 
 
 def _mean_and_variance(x: Row, mask: Row | None) -> tuple[Array, Array]:
@@ -49,7 +54,7 @@ def _apply(
     if mask is None:
         return scaled(y)
     sound = mask | jnp.isfinite(y)
-    safe = scaled(keep(sound, transform(keep(sound, x))))
+    safe = scaled(fill_masked(sound, transform(fill_masked(sound, x))))
     return jnp.where(sound, safe, lax.stop_gradient(scaled(y)))
 
 
@@ -63,13 +68,13 @@ def _mean_normalize_row(x: Row, mask: Row | None) -> Row:
     return _apply(lambda x: x * factor, x, mask)
 
 
-def _layer_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Any) -> Row:
+def layer_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Array) -> Row:
     mean, variance = _mean_and_variance(x, mask)
     factor = lax.rsqrt(variance + epsilon)
     return _apply(lambda x: (x - mean) * factor, x, mask, scale)
 
 
-def _rms_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Any) -> Row:
+def rms_norm_row(x: Row, scale: Row | None, mask: Row | None, epsilon: Array) -> Row:
     factor = lax.rsqrt(_mean_square(x, mask) + epsilon)
     return _apply(lambda x: x * factor, x, mask, scale)
 
@@ -111,25 +116,28 @@ def normalize(
     offset: Array | None,
     where: Array | None,
     *,
+    formula: Formula,
     axis: Axis,
-    epsilon: Any,
-    scale_offset: Any,
-    axis_name: AxisName,
-    dtype: Any = None,
+    epsilon: ArrayLike,
+    scale_offset: ArrayLike = 0.0,
+    axis_name: AxisName = None,
+    dtype: np.dtype | None = None,
+    needs_residual: bool = False,
 ) -> Any:
-    """Any of the four norms, by its name. The norm has `dtype`, or else x's."""
+    """The norm has `dtype`, or else x's. With a residual, the sum is returned too."""
     x = arguments.masked(name, arguments.as_inexact(x), where)
     dtype = x.dtype if dtype is None else dtype
     if dtypes.is_complex(x.dtype):
         raise TypeError(f"{name}: x must be real, but has dtype {x.dtype}.")
-    if name.startswith("add_") and (residual is None or residual.shape != x.shape):
+    if needs_residual and (residual is None or residual.shape != x.shape):
         shape = getattr(residual, "shape", None)
         raise ValueError(f"{name}: residual has shape {shape}, but x has shape {x.shape}.")
     for argument, value in (("epsilon", epsilon), ("scale_offset", scale_offset)):
         if jnp.ndim(value):
-            raise ValueError(f"{name}: {argument} must be a scalar, but has shape {value.shape}.")
+            raise ValueError(
+                f"{name}: {argument} must be a scalar, but has shape {jnp.shape(value)}."
+            )
     axes = arguments.row_axes(name, axis, x.ndim)
-    formula = _layer_norm_row if name.endswith("layer_norm") else _rms_norm_row
     with jax.numpy_dtype_promotion("standard"):
         sum_dtype = x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype)
         wide = dtypes.widen_float(jnp.promote_types(sum_dtype, dtype))
@@ -178,7 +186,7 @@ def layer_norm(
     [-2.0, 3.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return normalize("layer_norm", x, None, scale, offset, where, **options)
+    return normalize("layer_norm", x, None, scale, offset, where, formula=layer_norm_row, **options)
 
 
 def rms_norm(
@@ -197,7 +205,7 @@ def rms_norm(
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
-    return normalize("rms_norm", x, None, scale, None, where, **options)
+    return normalize("rms_norm", x, None, scale, None, where, formula=rms_norm_row, **options)
 
 
 def add_layer_norm(
@@ -221,6 +229,7 @@ def add_layer_norm(
     ([-1.0, 1.0], [1.0, 5.0])
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    options |= dict(formula=layer_norm_row, needs_residual=True)
     return normalize("add_layer_norm", x, residual, scale, offset, where, **options)
 
 
@@ -241,13 +250,21 @@ def add_rms_norm(
     [1.0, -1.0]
     """
     options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset, axis_name=axis_name)
+    options |= dict(formula=rms_norm_row, needs_residual=True)
     return normalize("add_rms_norm", x, residual, scale, None, where, **options)
 
 
 @operation
-def _by_mean(name: str, x: Array, where: Array | None, *, axis: Axis, axis_name: AxisName) -> Array:
+def _by_mean(
+    name: str,
+    x: Array,
+    where: Array | None,
+    *,
+    formula: Callable[[Row, Row | None], Row],
+    axis: Axis,
+    axis_name: AxisName,
+) -> Array:
     x = arguments.masked(name, arguments.as_inexact(x), where)
-    formula = _center_row if name == "center" else _mean_normalize_row
 
     def row(x: Row, mask: Row | None) -> Row:
         return formula(widen(x), mask).astype(x.dtype)
@@ -265,7 +282,9 @@ def mean_normalize(
     >>> pr.mean_normalize(jnp.array([1.0, 3.0]))
     Array([0.5, 1.5], dtype=float32)
     """
-    return _by_mean("mean_normalize", x, where, axis=axis, axis_name=axis_name)
+    return _by_mean(
+        "mean_normalize", x, where, formula=_mean_normalize_row, axis=axis, axis_name=axis_name
+    )
 
 
 def center(
@@ -276,7 +295,7 @@ def center(
     >>> pr.center(jnp.array([1.0, 3.0]))
     Array([-1.,  1.], dtype=float32)
     """
-    return _by_mean("center", x, where, axis=axis, axis_name=axis_name)
+    return _by_mean("center", x, where, formula=_center_row, axis=axis, axis_name=axis_name)
 
 
 @operation
@@ -296,7 +315,9 @@ def _standardize(
         arguments.check_broadcasts(name, argument, value, x.shape)
     dtype = jnp.result_type(*(v for v in (x, mean, variance, epsilon) if v is not None))
 
-    def row(x: Row, mean: Any, variance: Any, epsilon: Array, mask: Row | None) -> Row:
+    def row(
+        x: Row, mean: Array | None, variance: Array | None, epsilon: Array, mask: Row | None
+    ) -> Row:
         wide = dtypes.widen_float(dtype)
         x, mean, variance, epsilon = jax.tree.map(
             lambda v: v.astype(wide), (x, mean, variance, epsilon)

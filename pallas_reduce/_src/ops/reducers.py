@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +15,32 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, operation
-from pallas_reduce._src.ops.rows import Row, cast, keep, per_row, reduce_rows
-from pallas_reduce._src.program import monoids
+from pallas_reduce._src.arguments import Axis
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir.monoids import Monoid
+from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops.rows import Row, cast, fill_masked, per_row, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions
-from pallas_reduce._src.program.monoids import Monoid
 
-# For numbers, and for bools.
-_MONOIDS = {
-    "sum": (monoids.SUM, monoids.ANY),
-    "prod": (monoids.PROD, monoids.ALL),
-    "max": (monoids.MAX, monoids.ANY),
-    "min": (monoids.MIN, monoids.ALL),
-    "all": (monoids.ALL, monoids.ALL),
-    "any": (monoids.ANY, monoids.ANY),
-}
+
+@dataclasses.dataclass(frozen=True)
+class _Reducer:
+    """`for_numbers` is None where the result is always a bool.
+
+    An extreme keeps its operand's dtype, and has no value for an empty row.
+    """
+
+    for_numbers: Monoid | None
+    for_bools: Monoid
+    is_extreme: bool = False
+
+
+_SUM = _Reducer(monoids.SUM, monoids.ANY)
+_PROD = _Reducer(monoids.PROD, monoids.ALL)
+_MAX = _Reducer(monoids.MAX, monoids.ANY, is_extreme=True)
+_MIN = _Reducer(monoids.MIN, monoids.ALL, is_extreme=True)
+_ALL = _Reducer(None, monoids.ALL)
+_ANY = _Reducer(None, monoids.ANY)
 _COMBINE: dict[Monoid, Callable[[Array, Array], Array]] = {
     monoids.SUM: jnp.add,
     monoids.PROD: jnp.multiply,
@@ -39,7 +51,7 @@ _COMBINE: dict[Monoid, Callable[[Array, Array], Array]] = {
 }
 
 
-def refuse_out(name: str, out: Any) -> None:
+def refuse_out(name: str, out: object) -> None:
     if out is not None:
         raise NotImplementedError(f"{name}: out is not supported. Use the returned array.")
 
@@ -53,10 +65,10 @@ def as_requested(x: Row, dtype: np.dtype) -> Row:
     return cast(x, dtype).astype(dtypes.widen(dtype))
 
 
-def _result_dtype(name: str, dtype: np.dtype, promote_integers: bool) -> np.dtype:
-    if name in ("all", "any"):
+def _result_dtype(reducer: _Reducer, dtype: np.dtype, promote_integers: bool) -> np.dtype:
+    if reducer.for_numbers is None:
         return dtypes.BOOL
-    if name in ("max", "min") or dtypes.is_inexact(dtype):
+    if reducer.is_extreme or dtypes.is_inexact(dtype):
         return dtype
     if promote_integers:
         wanted = "uint64" if jnp.issubdtype(dtype, jnp.unsignedinteger) else "int64"
@@ -71,6 +83,7 @@ def _reduce(
     initial: Array | None,
     where: Array | None,
     *,
+    reducer: _Reducer,
     axis: Axis,
     keepdims: bool,
     dtype: np.dtype | None = None,
@@ -78,17 +91,19 @@ def _reduce(
 ) -> Array:
     a = arguments.masked(name, a, where)
     axes = arguments.row_axes(name, axis, a.ndim)
-    if name in ("max", "min") and initial is None:
+    if reducer.is_extreme and initial is None:
         if where is not None:
             raise ValueError(f"{name}: where may leave a row empty, so it needs initial too.")
         if 0 in [a.shape[d] for d in axes]:
             raise ValueError(f"{name}: axes {axes} of shape {a.shape} are empty. Pass initial.")
-    result = _result_dtype(name, a.dtype, promote_integers) if dtype is None else dtype
-    monoid = _MONOIDS[name][result == dtypes.BOOL]
+    result = _result_dtype(reducer, a.dtype, promote_integers) if dtype is None else dtype
+    monoid = reducer.for_bools
+    if reducer.for_numbers and result != dtypes.BOOL:
+        monoid = reducer.for_numbers
 
     def row(x: Row, initial: Array | None, mask: Row | None) -> Array:
         x = as_requested(x, result)
-        x = keep(mask, x, np.asarray(monoid.identity(x.dtype)[0], x.dtype))
+        x = fill_masked(mask, x, np.asarray(monoid.identity(x.dtype)[0], x.dtype))
         total = lax.reduce_sum(x, (0,)) if monoid is monoids.SUM else fold(monoid, x)[0]
         if initial is not None:
             start = (
@@ -118,7 +133,9 @@ def sum(
     """
     refuse_out("sum", out)
     options = dict(dtype=user_dtype(dtype), promote_integers=bool(promote_integers))
-    return _reduce("sum", a, initial, where, axis=axis, keepdims=bool(keepdims), **options)
+    return _reduce(
+        "sum", a, initial, where, reducer=_SUM, axis=axis, keepdims=bool(keepdims), **options
+    )
 
 
 def prod(
@@ -138,7 +155,9 @@ def prod(
     """
     refuse_out("prod", out)
     options = dict(dtype=user_dtype(dtype), promote_integers=bool(promote_integers))
-    return _reduce("prod", a, initial, where, axis=axis, keepdims=bool(keepdims), **options)
+    return _reduce(
+        "prod", a, initial, where, reducer=_PROD, axis=axis, keepdims=bool(keepdims), **options
+    )
 
 
 def max(
@@ -155,7 +174,7 @@ def max(
     Array([0.5, 0. , 0.5], dtype=float32)
     """
     refuse_out("max", out)
-    return _reduce("max", a, initial, where, axis=axis, keepdims=bool(keepdims))
+    return _reduce("max", a, initial, where, reducer=_MAX, axis=axis, keepdims=bool(keepdims))
 
 
 def min(
@@ -172,7 +191,7 @@ def min(
     Array(5, dtype=int32)
     """
     refuse_out("min", out)
-    return _reduce("min", a, initial, where, axis=axis, keepdims=bool(keepdims))
+    return _reduce("min", a, initial, where, reducer=_MIN, axis=axis, keepdims=bool(keepdims))
 
 
 def all(
@@ -189,7 +208,7 @@ def all(
     Array([ True, False], dtype=bool)
     """
     refuse_out("all", out)
-    return _reduce("all", a, None, where, axis=axis, keepdims=bool(keepdims))
+    return _reduce("all", a, None, where, reducer=_ALL, axis=axis, keepdims=bool(keepdims))
 
 
 def any(
@@ -206,20 +225,20 @@ def any(
     Array([False,  True], dtype=bool)
     """
     refuse_out("any", out)
-    return _reduce("any", a, None, where, axis=axis, keepdims=bool(keepdims))
+    return _reduce("any", a, None, where, reducer=_ANY, axis=axis, keepdims=bool(keepdims))
 
 
 @operation
-def _locate(name: str, a: Array, *, axis: int | None, keepdims: bool) -> Array:
+def _locate(name: str, a: Array, *, monoid: Monoid, axis: int | None, keepdims: bool) -> Array:
     axes = arguments.row_axes(name, axis, a.ndim)
-    length, index = math.prod(a.shape[d] for d in axes), jax.dtypes.canonicalize_dtype("int64")
+    length = math.prod(a.shape[d] for d in axes)
+    index = jax.dtypes.canonicalize_dtype("int64")
     if length == 0:
         raise ValueError(f"{name}: axes {axes} of shape {a.shape} are empty, so there is no index.")
     if isinstance(length, int) and length > dtypes.highest(index):
         raise ValueError(f"{name}: {length} values need 64-bit indices. Set jax_enable_x64.")
     if dtypes.is_complex(a.dtype):
         raise TypeError(f"{name}: a has dtype {a.dtype}, whose values have no order.")
-    monoid = monoids.ARGMAX if name == "argmax" else monoids.ARGMIN
 
     def row(x: Row) -> Array:
         x = x.astype(dtypes.INT32 if x.dtype == bool else dtypes.widen(x.dtype))
@@ -237,7 +256,9 @@ def argmax(
     Array(1, dtype=int32)
     """
     refuse_out("argmax", out)
-    return _locate("argmax", a, axis=_one_axis("argmax", axis), keepdims=bool(keepdims))
+    return _locate(
+        "argmax", a, monoid=monoids.ARGMAX, axis=_one_axis("argmax", axis), keepdims=bool(keepdims)
+    )
 
 
 def argmin(
@@ -249,10 +270,12 @@ def argmin(
     Array(1, dtype=int32)
     """
     refuse_out("argmin", out)
-    return _locate("argmin", a, axis=_one_axis("argmin", axis), keepdims=bool(keepdims))
+    return _locate(
+        "argmin", a, monoid=monoids.ARGMIN, axis=_one_axis("argmin", axis), keepdims=bool(keepdims)
+    )
 
 
-def _one_axis(name: str, axis: Any) -> int | None:
+def _one_axis(name: str, axis: SupportsIndex | None) -> int | None:
     try:
         return None if axis is None else operator.index(axis)
     except TypeError:

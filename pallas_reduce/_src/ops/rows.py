@@ -6,22 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import AxisName
-from pallas_reduce._src.fuse import map_rows
+from pallas_reduce._src.map_rows import map_rows
 from pallas_reduce._src.program.fold import fits_int32
 
 Row = Array
 
 
-def keep(mask: Row | None, x: Row, fill: Any = 0) -> Row:
+def fill_masked(mask: Row | None, x: Row, fill: ArrayLike = 0) -> Row:
     """`x`, with `fill` behind the mask. Selecting, unlike multiplying, stops NaN both ways."""
     return x if mask is None else jnp.where(mask, x, jnp.asarray(fill, x.dtype))
 
 
-def cast(x: Array, dtype: Any) -> Array:
+def cast(x: Array, dtype: np.dtype) -> Array:
     """`x.astype(dtype)`, which JAX has deprecated from complex to real. That only warns here."""
     if dtypes.is_complex(x.dtype) and not (dtypes.is_complex(dtype) or dtype == dtypes.BOOL):
         return lax.convert_element_type(x, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,45 +13,57 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName, operation
-from pallas_reduce._src.fuse import map_rows, widen
-from pallas_reduce._src.ops.rows import Row, keep, reduce_rows
+from pallas_reduce._src.arguments import Axis, AxisName
+from pallas_reduce._src.ir.monoids import SUMEXP
+from pallas_reduce._src.map_rows import map_rows, widen
+from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops.rows import Row, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, shift
-from pallas_reduce._src.program.monoids import SUMEXP
+
+
+def _nan_if_infinite(x: Array) -> Array:
+    """Zero for any other number."""
+    return x - x
 
 
 def _shifted(x: Row, mask: Row | None) -> tuple[Row, Array]:
     """The row less its peak, and the sum of its exponentials: NaN if the peak is infinite."""
-    x = keep(mask, widen(x), -np.inf)
+    x = fill_masked(mask, widen(x), -np.inf)
     peak, total = fold(SUMEXP, x)
-    return x - shift(peak).astype(x.dtype), total + (peak - peak).astype(x.dtype)
+    return x - shift(peak).astype(x.dtype), total + _nan_if_infinite(peak).astype(x.dtype)
 
 
 @jax.custom_jvp
 def _softmax_row(x: Row, mask: Row | None) -> Row:
     shifted, total = _shifted(x, mask)
-    return keep(mask, jnp.exp(shifted) * (1 / total)).astype(x.dtype)
+    return fill_masked(mask, jnp.exp(shifted) * (1 / total)).astype(x.dtype)
 
 
 @_softmax_row.defjvp
-def _softmax_row_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Row, Row]:
+def _softmax_row_jvp(
+    primals: tuple[Row, Row | None], tangents: tuple[Row, object]
+) -> tuple[Row, Row]:
     """In terms of the result, which is then all that the backward pass keeps."""
-    y, mask = _softmax_row(*primals), primals[1]
-    p, dx = widen(y), keep(mask, widen(tangents[0]))
-    return y, keep(mask, p * (dx - (p * dx).sum())).astype(y.dtype)
+    y = _softmax_row(*primals)
+    mask = primals[1]
+    p = widen(y)
+    dx = fill_masked(mask, widen(tangents[0]))
+    return y, fill_masked(mask, p * (dx - (p * dx).sum())).astype(y.dtype)
 
 
 def _log_softmax_row(x: Row, mask: Row | None) -> Row:
     shifted, total = _shifted(x, mask)
-    return keep(mask, shifted - jnp.log(total), -np.inf).astype(x.dtype)
+    return fill_masked(mask, shifted - jnp.log(total), -np.inf).astype(x.dtype)
 
 
 def _logsumexp_row(
-    x: Row, weight: Row | None, mask: Row | None, *, dtype: Any, signed: bool
+    x: Row, weight: Row | None, mask: Row | None, *, dtype: np.dtype, signed: bool
 ) -> Any:
     wide = dtypes.widen_float(dtype)
-    x = keep(mask, x.astype(wide), -np.inf)
-    peak, total = fold(SUMEXP, x, None if weight is None else keep(mask, weight.astype(wide)))
+    x = fill_masked(mask, x.astype(wide), -np.inf)
+    peak, total = fold(
+        SUMEXP, x, None if weight is None else fill_masked(mask, weight.astype(wide))
+    )
     size = jnp.abs(total).astype(wide) if signed else total
     # The inner select keeps the gradient of an empty sum at zero.
     log = jnp.log(jnp.where(total == 0, 1, size)) + shift(peak).astype(wide)
@@ -62,10 +75,15 @@ def _logsumexp_row(
 
 @operation
 def _normalize(
-    name: str, x: Array, where: Array | None, *, axis: Axis, axis_name: AxisName
+    name: str,
+    x: Array,
+    where: Array | None,
+    *,
+    row: Callable[[Row, Row | None], Row],
+    axis: Axis,
+    axis_name: AxisName,
 ) -> Array:
     x = arguments.masked(name, arguments.as_inexact(x), where)
-    row = _softmax_row if name == "softmax" else _log_softmax_row
     return map_rows(
         name, row, [x, where], arguments.row_axes(name, axis, x.ndim), axis_name=axis_name
     )
@@ -82,7 +100,7 @@ def softmax(
     >>> pr.softmax(jnp.array([1.0, 1.0, jnp.nan]), where=jnp.array([True, True, False]))
     Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    return _normalize("softmax", x, where, axis=axis, axis_name=axis_name)
+    return _normalize("softmax", x, where, row=_softmax_row, axis=axis, axis_name=axis_name)
 
 
 def log_softmax(
@@ -93,7 +111,7 @@ def log_softmax(
     >>> pr.log_softmax(jnp.array([3.0, 9.0]), where=jnp.array([True, False]))
     Array([  0., -inf], dtype=float32)
     """
-    return _normalize("log_softmax", x, where, axis=axis, axis_name=axis_name)
+    return _normalize("log_softmax", x, where, row=_log_softmax_row, axis=axis, axis_name=axis_name)
 
 
 @operation

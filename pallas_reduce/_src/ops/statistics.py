@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, operation
+from pallas_reduce._src.arguments import Axis
+from pallas_reduce._src.ir.monoids import SHIFTED_MOMENTS
+from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.reducers import as_requested, refuse_out, user_dtype
-from pallas_reduce._src.ops.rows import Row, cast, count, keep, reduce_rows
+from pallas_reduce._src.ops.rows import Row, cast, count, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold
-from pallas_reduce._src.program.monoids import SPREAD
 
 
 def _inexact_dtype(dtype: np.dtype) -> np.dtype:
@@ -33,7 +32,8 @@ def _mean(
 
     def row(x: Row, mask: Row | None) -> Array:
         x = as_requested(x, result)
-        total, counted = keep(mask, x).sum(dtype=x.dtype), count(x, mask)
+        total = fill_masked(mask, x).sum(dtype=x.dtype)
+        counted = count(x, mask)
         return (
             total / counted
             if dtypes.is_inexact(result)
@@ -70,15 +70,15 @@ def _squared_deviations(x: Row, mean: Row | None, mask: Row | None) -> Array:
             x.imag, means[1], mask
         )
     if mean is None:
-        squares = fold(SPREAD, x, mask)[3]
+        squares = fold(SHIFTED_MOMENTS, x, mask)[3]
         # Finite values can lie so far apart that their distance overflows, and inf - inf follows.
-        is_finite = (keep(mask, lax.stop_gradient(x)) * 0).sum() == 0
+        is_finite = (fill_masked(mask, lax.stop_gradient(x)) * 0).sum() == 0
         return jnp.where(is_finite & jnp.isnan(squares), np.inf, squares)
-    return jnp.square(keep(mask, x - mean)).sum()
+    return jnp.square(fill_masked(mask, x - mean)).sum()
 
 
 @operation
-def _spread(
+def _variance(
     name: str,
     a: Array,
     mean: Array | None,
@@ -86,14 +86,15 @@ def _spread(
     *,
     axis: Axis,
     dtype: np.dtype | None,
-    correction: Any,
+    correction: ArrayLike,
     keepdims: bool,
+    takes_root: bool = False,
 ) -> Array:
     a = arguments.masked(name, a, where)
     arguments.check_broadcasts(name, "mean", mean, a.shape)
     if dtype is not None and dtypes.is_complex(a.dtype) and not dtypes.is_complex(dtype):
         raise ValueError(f"{name}: a is complex, so dtype must be too, but is {dtype}.")
-    if dtype is not None and name == "std" and not dtypes.is_inexact(dtype):
+    if dtype is not None and takes_root and not dtypes.is_inexact(dtype):
         raise ValueError(f"{name}: dtype must be a float or complex type, but is {dtype}.")
     source = _inexact_dtype(a.dtype if dtype is None else dtype)
     if dtype is not None and dtype != source:
@@ -105,19 +106,19 @@ def _spread(
     def row(x: Row, mean: Row | None, mask: Row | None) -> Array:
         x = whole(x.astype(dtypes.widen_float(source)))
         if mean is None and whole is jnp.trunc:
-            mean = keep(mask, x).sum() / count(x, mask)
+            mean = fill_masked(mask, x).sum() / count(x, mask)
         squares = _squared_deviations(x, None if mean is None else whole(cast(mean, x.dtype)), mask)
         freedom = count(x.real, mask) - whole(jnp.asarray(correction, squares.dtype))
-        spread = whole(squares / jnp.where(freedom > 0, freedom, 1))
-        if name == "std":  # The inner select gives a constant row a zero gradient.
-            spread = jnp.where(spread == 0, 0, jnp.sqrt(jnp.where(spread == 0, 1, spread)))
-        return jnp.where(freedom > 0, spread, np.nan).astype(result)
+        variance = whole(squares / jnp.where(freedom > 0, freedom, 1))
+        if takes_root:  # The inner select gives a constant row a zero gradient.
+            variance = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+        return jnp.where(freedom > 0, variance, np.nan).astype(result)
 
     axes = arguments.row_axes(name, axis, a.ndim)
     return reduce_rows(name, row, [a, mean, where], axes, keepdims=keepdims)
 
 
-def _correction(name: str, ddof: Any, correction: Any) -> Any:
+def _correction(name: str, ddof: int, correction: float | None) -> float:
     if correction is None:
         return ddof
     if not isinstance(ddof, int) or ddof != 0:
@@ -144,7 +145,7 @@ def var(
     """
     options = dict(dtype=user_dtype(dtype), correction=_correction("var", ddof, correction))
     refuse_out("var", out)
-    return _spread("var", a, mean, where, axis=axis, keepdims=bool(keepdims), **options)
+    return _variance("var", a, mean, where, axis=axis, keepdims=bool(keepdims), **options)
 
 
 def std(
@@ -166,4 +167,6 @@ def std(
     """
     options = dict(dtype=user_dtype(dtype), correction=_correction("std", ddof, correction))
     refuse_out("std", out)
-    return _spread("std", a, mean, where, axis=axis, keepdims=bool(keepdims), **options)
+    return _variance(
+        "std", a, mean, where, takes_root=True, axis=axis, keepdims=bool(keepdims), **options
+    )

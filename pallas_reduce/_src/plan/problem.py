@@ -6,14 +6,18 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.program import monoids
-from pallas_reduce._src.program.graph import Graph
-from pallas_reduce._src.program.nodes import Node
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir.graph import Graph, Output
+from pallas_reduce._src.ir.nodes import Node
 
 Shape = tuple[int, ...]
+# The most vectors that can share one read of a matrix. With more, it is a matrix product.
+SHARED_VECTORS = 8
 
 
 def cdiv(a: int, b: int) -> int:
@@ -24,7 +28,7 @@ def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def squashed(shape: Sequence[int], dims: Sequence[int]) -> Shape:
+def with_ones(shape: Sequence[int], dims: Sequence[int]) -> Shape:
     """`shape` with size 1 along `dims`."""
     return tuple(1 if d in dims else size for d, size in enumerate(shape))
 
@@ -32,6 +36,34 @@ def squashed(shape: Sequence[int], dims: Sequence[int]) -> Shape:
 def strides(shape: Sequence[int]) -> Shape:
     """Row-major strides in elements, with 0 along the dimensions that broadcast."""
     return tuple(math.prod(shape[d + 1 :]) if size > 1 else 0 for d, size in enumerate(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """An operand or a result, as it lies in memory.
+
+    Attributes:
+      node: the graph's input, or the value that is stored. Its own dtype may be wider.
+      is_donated: for an operand, whether a result may take its memory.
+    """
+
+    node: Node
+    dtype: np.dtype
+    shape: Shape
+    is_row: bool
+    is_donated: bool = False
+
+    @classmethod
+    def of_input(cls, x: Node, shape: Shape) -> Access:
+        return cls(x, x.dtype, shape, x.is_row)
+
+    @classmethod
+    def of_output(cls, y: Output, shape: Shape) -> Access:
+        return cls(y.value, y.dtype, shape, y.is_row)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +77,39 @@ class Problem:
     graph: Graph
     shape: Shape
     axes: tuple[int, ...]
-    operands: tuple[Shape, ...]
-    results: tuple[Shape, ...]
-    donated: frozenset[Node] = frozenset()  # Inputs whose memory a result may take.
+    operands: tuple[Access, ...]
+    results: tuple[Access, ...]
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        shape: Shape,
+        axes: tuple[int, ...],
+        operand_shapes: Sequence[Shape],
+        result_shapes: Sequence[Shape],
+    ) -> Problem:
+        inputs = zip(graph.inputs, operand_shapes, strict=True)
+        outputs = zip(graph.outputs, result_shapes, strict=True)
+        operands = tuple(Access.of_input(*pair) for pair in inputs)
+        return cls(graph, shape, axes, operands, tuple(Access.of_output(*pair) for pair in outputs))
+
+    def with_graph(self, graph: Graph) -> Problem:
+        """The same arrays, for a rewritten graph."""
+
+        def linked(accesses: Sequence[Access], values: Sequence[Node]) -> tuple[Access, ...]:
+            pairs = zip(accesses, values, strict=True)
+            return tuple(dataclasses.replace(access, node=x) for access, x in pairs)
+
+        operands = linked(self.operands, graph.inputs)
+        return Problem(graph, self.shape, self.axes, operands, linked(self.results, graph.values))
+
+    def with_donated(self, inputs: Collection[Node]) -> Problem:
+        operands = (dataclasses.replace(x, is_donated=x.node in inputs) for x in self.operands)
+        return dataclasses.replace(self, operands=tuple(operands))
 
     @property
-    def kept(self) -> tuple[int, ...]:
+    def batch_axes(self) -> tuple[int, ...]:
         return tuple(d for d in range(len(self.shape)) if d not in self.axes)
 
     @property
@@ -79,21 +138,21 @@ class Problem:
         return tuple(
             tuple(
                 d
-                for d, size in enumerate(shape)
-                if size != self.shape[d] and (output.is_row or d not in self.axes)
+                for d, size in enumerate(y.shape)
+                if size != self.shape[d] and (y.is_row or d not in self.axes)
             )
-            for output, shape in zip(self.graph.outputs, self.results, strict=True)
+            for y in self.results
         )
 
     @functools.cached_property
     def summed_rows(self) -> tuple[int, ...]:
         """Which results are summed rows, such as the gradient of a weight."""
-        return tuple(i for i, y in enumerate(self.graph.outputs) if y.is_row and self.summed[i])
+        return tuple(i for i, y in enumerate(self.results) if y.is_row and self.summed[i])
 
     @functools.cached_property
     def looped(self) -> tuple[int, ...]:
-        """The kept dimensions that all summed rows share, along which a worker adds up."""
-        shared = (d for d in self.kept if all(d in self.summed[i] for i in self.summed_rows))
+        """The batch axes that all summed rows share, along which a worker adds up."""
+        shared = (d for d in self.batch_axes if all(d in self.summed[i] for i in self.summed_rows))
         return tuple(shared) if self.summed_rows else ()
 
     @property
@@ -104,36 +163,54 @@ class Problem:
         """
         pairs = (
             (i, j)
-            for i, x in enumerate(self.graph.inputs)
-            for j, y in enumerate(self.graph.outputs)
-            if x in self.donated and x.is_row and y.is_row and x.dtype == y.dtype
-            if self.operands[i] == self.results[j] == self.shape
+            for i, x in enumerate(self.operands)
+            for j, y in enumerate(self.results)
+            if x.is_donated and x.is_row and y.is_row and x.dtype == y.dtype
+            if x.shape == y.shape == self.shape
         )
         return dict(itertools.islice(pairs, 1))
+
+    @property
+    def reread_bytes(self) -> int:
+        """Of one row, in the operands that more than one sweep reads."""
+        reread = (x for x in self.operands if x.node in self.graph.reread)
+        return self.length * sum(dtypes.bits(x.dtype) for x in reread) // 8
 
     @property
     def is_sum_of_products(self) -> bool:
         """Whether the program is a dot product, with any scalar work after it."""
         graph = self.graph
-        if len(graph.passes) != 1 or not graph.stages:
+        if len(graph.sweeps) != 1 or not graph.stages:
             return False
-        factors = [x for x in graph.rows_read(graph.passes[0]) if x.dtype != dtypes.BOOL]
+        factors = [x for x in graph.sweeps[0].reads if x.dtype != dtypes.BOOL]
         return len(factors) > 1 and all(fold.param is monoids.SUM for fold in graph.stages[0])
 
     @property
-    def reuse(self) -> int:
-        """How often each value of the largest array is used. Above 1, this is a matrix product."""
-        return self.size // max(math.prod(shape) for shape in (*self.operands, *self.results))
+    def is_float32_dot(self) -> bool:
+        """Whether its one fold adds up the products of two float32 operands."""
+        if not self.is_sum_of_products or len(self.graph.stages[0]) != 1:
+            return False
+        (terms,) = self.graph.stages[0][0].args
+        factors = {x for x in terms.args if x.op == "input" and x.is_row}
+        return terms.op == "mul" and terms.dtype == dtypes.FLOAT32 and len(factors) == 2
+
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether each value of the largest array is used more often than a kernel can share it."""
+        uses = self.size // max(x.size for x in (*self.operands, *self.results))
+        if self.is_sum_of_products:
+            return uses > SHARED_VECTORS
+        return uses > 1 and bool(self.summed_rows)
 
     def collapsed(self) -> Problem:
         """The same problem with no dimension of size 1, and with like neighbours merged."""
         arrays = (*self.operands, *self.results)
 
-        def role(d: int) -> tuple[bool, ...]:
-            return d in self.axes, *(shape[d] > 1 for shape in arrays)
+        def kind(d: int) -> tuple[bool, ...]:
+            return d in self.axes, *(x.shape[d] > 1 for x in arrays)
 
         real = (d for d, size in enumerate(self.shape) if size > 1)
-        groups = [list(group) for _, group in itertools.groupby(real, role)] or [[]]
+        groups = [list(group) for _, group in itertools.groupby(real, kind)] or [[]]
 
         def merged(shape: Shape) -> Shape:
             return tuple(math.prod(shape[d] for d in group) for group in groups)
@@ -142,7 +219,6 @@ class Problem:
             self.graph,
             merged(self.shape),
             tuple(i for i, group in enumerate(groups) if group and group[0] in self.axes),
-            tuple(map(merged, self.operands)),
-            tuple(map(merged, self.results)),
-            self.donated,
+            tuple(dataclasses.replace(x, shape=merged(x.shape)) for x in self.operands),
+            tuple(dataclasses.replace(y, shape=merged(y.shape)) for y in self.results),
         )

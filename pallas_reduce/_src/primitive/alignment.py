@@ -42,7 +42,8 @@ def _on_boundary(aval: compat.Aval, starts: Iterable[tuple[int, int]]) -> bool:
     """Whether each (dimension, index) lies at a boundary. An index of 1 stands for any index."""
     if not compat.is_numeric_array(aval):
         return False
-    shape, width = _local_shape(aval), dtypes.bits(aval.dtype)
+    shape = _local_shape(aval)
+    width = dtypes.bits(aval.dtype)
     return all(i * math.prod(shape[d + 1 :]) * width % _BOUNDARY_BITS == 0 for d, i in starts)
 
 
@@ -56,7 +57,8 @@ def _window_on_boundary(whole: compat.Aval, window: compat.Aval, starts: Sequenc
 
 def _reads_on_boundary(eqn: compat.Equation) -> bool:
     """False for a slice that may start off a boundary of its operand."""
-    params, whole = eqn.params, eqn.invars[0].aval
+    params = eqn.params
+    whole = eqn.invars[0].aval
     match eqn.primitive.name:
         case "slice":
             return _on_boundary(whole, enumerate(params["start_indices"]))

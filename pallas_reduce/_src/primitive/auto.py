@@ -14,42 +14,26 @@ from typing import Any
 import jax
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import xla
-from pallas_reduce._src.backends.pieces import Runner
-from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.backends import execute
+from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.primitive import shards
 from pallas_reduce._src.primitive.call import Call
-
-# A GPU kernel that writes into an operand does so through a reference. `custom_partitioning` takes
-# that for an effect and refuses it, so this primitive hides it until it is lowered.
-_sealed_p = Primitive("row_map_share")
-_sealed_p.multiple_results = True
-_sealed_p.def_abstract_eval(lambda *_, run, types: list(types))
-mlir.register_lowering(_sealed_p, mlir.lower_fun(lambda *arrays, run, types: run(arrays)))
-
-
-def _run_sealed(run: Runner, problem: Problem, operands: Sequence[Array]) -> list[Array]:
-    def unchecked(arrays: Sequence[Array]) -> list[Array]:
-        with compat.unchecked_types():
-            return run(problem, arrays)
-
-    outputs = zip(problem.results, problem.graph.outputs, strict=True)
-    types = tuple(jax.core.ShapedArray(shape, y.dtype) for shape, y in outputs)
-    return _sealed_p.bind(*operands, run=unchecked, types=types)
+from pallas_reduce._src.primitive.shards import Runner
 
 
 def applies(call: Call) -> bool:
     mesh = call.space.sharding.mesh
-    return call.backend not in ("auto", "xla") and mesh.size > 1 and mesh.are_all_axes_auto
+    return call.backend not in ("auto", FALLBACK.name) and mesh.size > 1 and mesh.are_all_axes_auto
 
 
-def _common_spec(call: Call, mesh: Any, operands: Sequence[Any]) -> list[shards.Names]:
+def _common_spec(
+    call: Call, mesh: jax.sharding.Mesh, operands: Sequence[compat.Aval]
+) -> list[shards.Names]:
     """The largest operands decide. A mesh axis is used once, and only where it divides evenly."""
-    shape, spec = call.space.shape, [shards.Names()] * call.space.ndim
+    shape = call.space.shape
+    spec = [shards.Names()] * call.space.ndim
     for x in sorted(operands, key=lambda x: -math.prod(x.shape)):
         for d, names in enumerate(shards.mesh_axes(x.sharding.spec, len(shape))):
             is_free = not spec[d] and not any(name in taken for name in names for taken in spec)
@@ -60,12 +44,13 @@ def _common_spec(call: Call, mesh: Any, operands: Sequence[Any]) -> list[shards.
 
 def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     """Runs a call with `run` on each device's share of it, once XLA has chosen the shares."""
-    shape, results = call.space.shape, call.result_types
+    shape = call.space.shape
+    results = call.result_types
 
-    def on_shards(mesh: Any, given: Sequence[Any], _: Any) -> Any:
+    def on_shards(mesh: jax.sharding.Mesh, given: Sequence[compat.Aval], _: object) -> Any:
         spec = _common_spec(call, mesh, given)
 
-        def sharding(x: Any) -> jax.NamedSharding:
+        def sharding(x: compat.Aval) -> jax.NamedSharding:
             entries = zip(spec, x.shape, shape, strict=True)
             return jax.NamedSharding(
                 mesh, jax.P(*(n if size == full else () for n, size, full in entries))
@@ -73,11 +58,11 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
 
         def local(*arrays: Array) -> list[Array]:
             with compat.unchecked_types():
-                return shards.run_shard(call, spec, functools.partial(_run_sealed, run), *arrays)
+                return shards.run_shard(call, spec, run, *arrays)
 
         return mesh, local, [sharding(y) for y in results], tuple(map(sharding, given))
 
-    def factors(arrays: Sequence[Any], label: str) -> str:
+    def factors(arrays: Sequence[compat.Aval], label: str) -> str:
         return ", ".join(
             " ".join(
                 f"d{d}" if size == shape[d] else f"{label}{i}_{d}" for d, size in enumerate(x.shape)
@@ -87,7 +72,9 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
 
     # Errors are clearer from here than from inside XLA's partitioner.
     jax.eval_shape(functools.partial(shards.run_shard, call, (), run), *operands)
-    whole = custom_partitioning(lambda *arrays: shards.run_shard(call, (), xla.run, *arrays))
+    whole = custom_partitioning(
+        lambda *arrays: shards.run_shard(call, (), execute.run_without_kernels, *arrays)
+    )
     rule = f"{factors(operands, 'x')} -> {factors(results, 'y')}"
     whole.def_partition(on_shards, sharding_rule=rule)
     return whole(*operands)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.plan.problem import squashed
+from pallas_reduce._src.plan.problem import with_ones
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 
@@ -36,7 +36,7 @@ class Call:
     space: compat.Aval
     summed: tuple[tuple[int, ...], ...]
     backend: str
-    across: tuple[Any, ...] = ()
+    across: tuple[Hashable, ...] = ()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class Call:
     def result_types(self) -> list[compat.Aval]:
         types = []
         for aval, dims in zip(self.program.closed.out_avals, self.summed, strict=True):
-            shape = squashed(self.space.shape, dims if is_row(aval) else (*dims, *self.axes))
+            shape = with_ones(self.space.shape, dims if is_row(aval) else (*dims, *self.axes))
             result = narrowed(self.space, shape).update(dtype=aval.dtype)
             if self.across and not is_row(aval):
                 names = compat.varying_axes(result).difference(self.across)
@@ -55,7 +55,7 @@ class Call:
         return types
 
 
-def narrowed(space: compat.Aval, shape: Sequence[Any]) -> compat.Aval:
+def narrowed(space: compat.Aval, shape: Sequence[compat.Size]) -> compat.Aval:
     """The type of an array that spans `space`, except where `shape` is 1."""
     entries = zip(space.sharding.spec, shape, space.shape, strict=True)
     spec = jax.P(*(names if size == full else None for names, size, full in entries))
@@ -85,7 +85,7 @@ def common_space(name: str, operands: Sequence[Array]) -> compat.Aval:
     return compat.with_varying_axes(space, frozenset().union(*map(compat.varying_axes, types)))
 
 
-def conform(x: Array, space: compat.Aval, varying: frozenset[Any]) -> Array:
+def conform(x: Array, space: compat.Aval, varying: frozenset[Hashable]) -> Array:
     """Gives an operand the space's sharding. Transposed, this sums a weight's gradient."""
     if missing := varying - compat.varying_axes(jax.typeof(x)):
         x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")

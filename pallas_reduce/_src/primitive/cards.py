@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.plan import hardware
@@ -33,7 +32,7 @@ class Card:
     obstacle: str | None = None
 
 
-def _gpu_of(device: Any) -> Gpu | None:
+def _gpu_of(device: compat.Device) -> Gpu | None:
     capability = getattr(device, "compute_capability", "")
     if not capability[:1].isdigit():
         return None
@@ -42,7 +41,7 @@ def _gpu_of(device: Any) -> Gpu | None:
     return hardware.identify(device.device_kind, (major, minor), device.core_count, shared_bytes)
 
 
-def find_card(kind: str | None, devices: Sequence[Any]) -> Card:
+def find_card(kind: str | None, devices: Sequence[compat.Device]) -> Card:
     """`kind` is what the mesh calls its devices, and `devices` are this process's own GPUs."""
     default = compat.default_device()
     is_default = kind in (None, default.device_kind)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -72,23 +71,24 @@ def _is_view(eqn: compat.Equation) -> bool:
     return eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 
 
-def _carries(eqn: compat.Equation, inner: Any) -> dict[int, int]:
+def _carries(eqn: compat.Equation, inner: compat.Jaxpr) -> dict[int, int]:
     """For a loop's body, the result that takes the place of each carried argument."""
     if eqn.primitive.name == "scan":
         first, count = compat.scan_carry(eqn)
     elif eqn.primitive.name == "while" and inner is eqn.params["body_jaxpr"].jaxpr:
-        first, count = eqn.params["body_nconsts"], len(inner.outvars)
+        first = eqn.params["body_nconsts"]
+        count = len(inner.outvars)
     else:
         return {}
     return {first + i: i for i in range(count)}
 
 
-def _inline(jaxpr: Any, arguments: Sequence[Buffer], uses: list[Use]) -> list[Buffer]:
+def _inline(jaxpr: compat.Jaxpr, arguments: Sequence[Buffer], uses: list[Use]) -> list[Buffer]:
     """Appends the jaxpr's equations to `uses`, and returns its results."""
     buffers = {v: Buffer(v.aval) for v in jaxpr.constvars}
     buffers.update(zip(jaxpr.invars, arguments, strict=True))
 
-    def read(atom: Any) -> Buffer:
+    def read(atom: compat.Atom) -> Buffer:
         return Buffer(atom.aval) if isinstance(atom, Literal) else buffers[atom]
 
     for eqn in jaxpr.eqns:
@@ -111,7 +111,7 @@ def _inline(jaxpr: Any, arguments: Sequence[Buffer], uses: list[Use]) -> list[Bu
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def body_of(jaxpr: Any, donated: Mapping[int, int | None]) -> Body:
+def body_of(jaxpr: compat.Jaxpr, donated: Mapping[int, int | None]) -> Body:
     """`donated` maps the index of an argument to that of its heir, if it has one."""
     arguments = [Buffer(v.aval) for v in jaxpr.invars]
     uses: list[Use] = []

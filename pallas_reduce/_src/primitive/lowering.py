@@ -13,12 +13,13 @@ from jax import Array
 from jax.interpreters import mlir
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import choice
-from pallas_reduce._src.backends.choice import Target
-from pallas_reduce._src.backends.pieces import Runner
+from pallas_reduce._src.backends import execute
+from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.plan import hardware
+from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import auto, cards, shards
 from pallas_reduce._src.primitive.call import Call, narrowed
+from pallas_reduce._src.primitive.shards import Runner
 from pallas_reduce._src.primitive.surroundings import surroundings_of
 
 
@@ -30,7 +31,9 @@ def is_partitioned(call: Call, devices: int) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not auto.applies(call)
 
 
-def target_on(platform: str, mesh: Any, ctx: Any = None) -> Target:
+def target_on(
+    platform: str, mesh: jax.sharding.AbstractMesh, ctx: compat.LoweringContext | None = None
+) -> Target:
     kind = compat.mesh_device_kind(mesh)
     if platform == "cuda":
         card = cards.find_card(kind, compat.local_gpus(ctx))
@@ -43,7 +46,7 @@ def target_on(platform: str, mesh: Any, ctx: Any = None) -> Target:
     return Target(platform, kind or platform, doubt=doubt)
 
 
-def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
+def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -> Target:
     target = target_on(platform or "this platform", call.space.sharding.mesh, ctx)
     if compat.is_export(ctx):
         doubt = "an exported program may run on any" if platform != "cpu" else None
@@ -51,9 +54,10 @@ def find_target(platform: str | None, ctx: Any, call: Call) -> Target:
     target = dataclasses.replace(
         target, is_partitioned=is_partitioned(call, compat.device_count(ctx))
     )
-    if platform is None or call.backend == "xla":
+    if platform is None or call.backend == FALLBACK.name:
         return target
-    graph, around = call.program.flattened[0], surroundings_of(ctx, call)
+    graph = call.program.graph
+    around = surroundings_of(ctx, call)
     unaligned = {y for j, y in enumerate(graph.outputs) if j not in around.aligned_results}
     aligned = {graph.inputs[i] for i in around.aligned_operands} | (set(graph.outputs) - unaligned)
     return dataclasses.replace(
@@ -80,10 +84,10 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     )(*operands)
 
 
-def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+def lower(platform: str | None, ctx: compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     call = Call(**params)
     target = find_target(platform, ctx, call)
-    run = functools.partial(choice.run, requested=call.backend, target=target)
+    run = functools.partial(execute.run, requested=call.backend, target=target)
 
     def traced(*arrays: Array) -> Sequence[Array]:
         with jax.named_scope(call.program.name), compat.unchecked_types():

@@ -18,11 +18,11 @@ from pallas_reduce._src.primitive import auto, lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import derivatives
 from pallas_reduce._src.program.fold import is_row, zero_tangent
-from pallas_reduce._src.program.jaxprs import interleave, negate, pick
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 row_map_p = Primitive("row_map")
-# The same primitive for kernels on Auto meshes. JAX needs real devices to lower anything that holds
-# this one, which would bar abstract meshes for all calls if there were only one.
+# Kernels on Auto meshes use `custom_partitioning`, which needs real devices. A second primitive
+# keeps that need away from ordinary calls.
 _auto_row_map_p = Primitive("row_map")
 compat.require_devices_to_lower(_auto_row_map_p)
 PRIMITIVES = row_map_p, _auto_row_map_p
@@ -51,23 +51,27 @@ def _row_map_impl(*operands: Array, **params: Any) -> list[Array]:
 def _row_map_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     """Binds twice, so that JAX's partial evaluation finds one known and one linear equation."""
     call = Call(**params)
-    moving = tuple(not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents)
-    parts = derivatives.linearize(call.program, moving, negate(call.summed))
+    has_tangent = tuple(
+        not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents
+    )
+    parts = derivatives.linearize(call.program, has_tangent, negate(call.summed))
     count = len(call.summed)
     statistics = ((),) * (len(parts.forward.closed.out_avals) - count)
     results = row_map(call, primals, program=parts.forward, summed=call.summed + statistics)
     residuals = [[*primals, *results][i] for i in parts.residuals]
-    summed = tuple(pick(parts.varies, call.summed))
-    dots = row_map(call, residuals + pick(moving, tangents), program=parts.linear, summed=summed)
-    zeros = map(zero_tangent, pick(negate(parts.varies), results[:count]))
+    summed = tuple(those_where(parts.varies, call.summed))
+    dots = row_map(
+        call, residuals + those_where(has_tangent, tangents), program=parts.linear, summed=summed
+    )
+    zeros = map(zero_tangent, those_where(negate(parts.varies), results[:count]))
     return results[:count], interleave(parts.varies, dots, zeros)
 
 
 def _row_map_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
     call = Call(**params)
     linear = tuple(map(ad.is_undefined_primal, operands))
-    seeded = tuple(not isinstance(ct, ad.Zero) for ct in cotangents)
-    if not any(seeded):
+    has_cotangent = tuple(not isinstance(ct, ad.Zero) for ct in cotangents)
+    if not any(has_cotangent):
         return [None] * len(operands)
     summed = tuple(
         tuple(
@@ -75,10 +79,10 @@ def _row_map_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any)
             for d, size in enumerate(x.aval.shape)
             if size != call.space.shape[d] and (is_row(seen) or d not in call.axes)
         )
-        for x, seen in pick(linear, zip(operands, call.program.closed.in_avals, strict=True))
+        for x, seen in those_where(linear, zip(operands, call.program.closed.in_avals, strict=True))
     )
-    program = derivatives.transpose(call.program, linear, seeded)
-    given = pick(negate(linear), operands) + pick(seeded, cotangents)
+    program = derivatives.transpose(call.program, linear, has_cotangent)
+    given = those_where(negate(linear), operands) + those_where(has_cotangent, cotangents)
     gradients = row_map(call, given, program=program, summed=summed)
     return interleave(linear, gradients, [None] * len(operands))
 
@@ -94,7 +98,7 @@ def _row_map_batch(
     new = max(batched, key=lambda pair: sum(size != 1 for size in pair[0].shape))[1]
 
     def shifted(old: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(d + (d >= new) for d in old)
+        return tuple(d + 1 if d >= new else d for d in old)
 
     operands = [
         lax.expand_dims(x, [new]) if d is None else jnp.moveaxis(x, d, new)
@@ -110,8 +114,11 @@ def _row_map_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], co
     if not any(used):
         return [False] * len(eqn.invars), None
     program, needed = derivatives.prune(eqn.params["program"], tuple(used))
-    params = dict(eqn.params, program=program, summed=tuple(pick(used, eqn.params["summed"])))
-    invars, outvars = pick(needed, eqn.invars), pick(used, eqn.outvars)
+    params = dict(
+        eqn.params, program=program, summed=tuple(those_where(used, eqn.params["summed"]))
+    )
+    invars = those_where(needed, eqn.invars)
+    outvars = those_where(used, eqn.outvars)
     return list(needed), eqn.replace(invars=invars, outvars=outvars, params=params)
 
 

@@ -3,67 +3,83 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import pieces, xla
-from pallas_reduce._src.backends.pieces import Runner
+from pallas_reduce._src.backends import execute
+from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir.graph import Output, Strictness
+from pallas_reduce._src.plan import split
+from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.program import nodes
-from pallas_reduce._src.program.graph import Graph, Strictness
-from pallas_reduce._src.program.nodes import Node
 
-Names = tuple[Any, ...]
+Names = tuple[Hashable, ...]
+# The entries of a PartitionSpec.
+Spec = Sequence[Hashable | Names | None]
+Runner = Callable[[Problem, Sequence[Array]], list[Array]]
 
 
-def mesh_axes(spec: Sequence[Any], rank: int) -> list[Names]:
+def mesh_axes(spec: Spec, rank: int) -> list[Names]:
     """For each dimension, the mesh axes that it is cut over."""
     entries = [*spec, *[None] * (rank - len(spec))]
     return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
 
 
-def _run_trimmed(problem: Problem, known: Mapping[Node, Array], run: Runner) -> list[Array]:
+def _run_trimmed(problem: Problem, operands: Sequence[Array], run: Runner) -> list[Array]:
     """Runs a problem without its unread operands, and writes equal results once."""
     graph = problem.graph
     needed = set(graph.nodes)
-    inputs = tuple(x for x in graph.inputs if x in needed)
-    wanted = list(zip(graph.outputs, problem.results, strict=True))
-    distinct = list(dict.fromkeys(wanted))
+    is_read = [x in needed for x in graph.inputs]
+    distinct = list(dict.fromkeys(problem.results))
+    trimmed_graph = dataclasses.replace(
+        graph,
+        inputs=tuple(itertools.compress(graph.inputs, is_read)),
+        outputs=tuple(Output(y.node, y.dtype, y.is_row) for y in distinct),
+    )
     trimmed = dataclasses.replace(
         problem,
-        graph=dataclasses.replace(graph, inputs=inputs, outputs=tuple(y for y, _ in distinct)),
-        operands=tuple(known[x].shape for x in inputs),
-        results=tuple(shape for _, shape in distinct),
+        graph=trimmed_graph,
+        operands=tuple(itertools.compress(problem.operands, is_read)),
+        results=tuple(distinct),
     )
-    results = run(trimmed, [known[x] for x in inputs])
-    return [results[distinct.index(result)] for result in wanted]
+    results = run(trimmed, list(itertools.compress(operands, is_read)))
+    return [results[distinct.index(y)] for y in problem.results]
 
 
 def _with_global_positions(
-    problem: Problem, known: dict[Node, Array], names: Sequence[Names]
-) -> Graph:
-    """Makes `iota` count along the whole row, not along this device's part of it."""
-    graph, shape = problem.graph, problem.shape
-    for iota in [x for x in graph.nodes if x.op == "iota"]:
-        origin = nodes.placeholder("origin", iota.dtype, is_row=False)
-        position, rest, stride, start = origin, iota, 1, jnp.zeros((), iota.dtype)
-        for d in reversed(problem.axes):
-            is_first = d == problem.axes[0]
-            position += (rest if is_first else nodes.apply("rem", rest, shape[d])) * stride
-            rest = rest / shape[d]
-            if names[d]:
-                start += lax.axis_index(names[d]).astype(iota.dtype) * (shape[d] * stride)
-            stride *= shape[d] * math.prod(map(lax.axis_size, names[d]))
-        known[origin] = start.reshape((1,) * len(shape))
-        graph = graph.rewritten(replace={iota: position})
-        graph = dataclasses.replace(graph, inputs=(*graph.inputs, origin))
-    return graph
+    problem: Problem, operands: Sequence[Array], names: Sequence[Names]
+) -> tuple[Problem, Sequence[Array]]:
+    """Makes `iota` count along the whole row, with this device's first position as an operand."""
+    graph = problem.graph
+    shape = problem.shape
+    iota = next((x for x in graph.nodes if x.op == "iota"), None)
+    if iota is None:
+        return problem, operands
+    origin = nodes.placeholder("origin", iota.dtype, is_row=False)
+    position = origin
+    rest = iota
+    stride = 1
+    start = jnp.zeros((), iota.dtype)
+    for d in reversed(problem.axes):
+        coordinate = rest if d == problem.axes[0] else nodes.apply("rem", rest, shape[d])
+        position += coordinate * stride
+        rest = rest / shape[d]
+        if names[d]:
+            start += lax.axis_index(names[d]).astype(iota.dtype) * (shape[d] * stride)
+        stride *= shape[d] * math.prod(map(lax.axis_size, names[d]))
+    graph = graph.rewritten(replace={iota: position})
+    graph = dataclasses.replace(graph, inputs=(*graph.inputs, origin))
+    operands = [*operands, start.reshape((1,) * len(shape))]
+    result_shapes = [y.shape for y in problem.results]
+    return Problem.of(
+        graph, shape, problem.axes, [x.shape for x in operands], result_shapes
+    ), operands
 
 
 def _gather(states: Sequence[Array], names: Names, axis: int) -> list[Array]:
@@ -80,26 +96,26 @@ def _gather(states: Sequence[Array], names: Names, axis: int) -> list[Array]:
 
 
 def _run_sharded_rows(
-    problem: Problem, known: dict[Node, Array], names: Sequence[Names], run: Runner
+    problem: Problem, operands: Sequence[Array], names: Sequence[Names], run: Runner
 ) -> list[Array]:
-    """Each device folds its part of the row. Only per-row states cross between devices."""
+    """Each device folds its piece of the row. Only per-row states cross between devices."""
     across = tuple(name for d in problem.axes for name in names[d])
-    graph = _with_global_positions(problem, known, names)
-    merge: Runner = xla.run
-    if graph.strictness is Strictness.FUNCTIONS:  # Every step must then take the same back end.
-        graph = dataclasses.replace(graph, whole=graph.whole or graph)
-        merge = run
+    problem, operands = _with_global_positions(problem, operands, names)
+    graph = problem.graph
+    shares_backend = graph.strictness is Strictness.FUNCTIONS
+    if shares_backend:
+        problem = problem.with_graph(dataclasses.replace(graph, whole=graph.whole or graph))
 
-    def partial(part: Problem, operands: Sequence[Array]) -> list[Array]:
-        return _gather(run(part, operands), across, problem.axes[-1])
+    def run_phase(role: Role, phase: Problem, arrays: Sequence[Array]) -> list[Array]:
+        if role is Role.MERGE and not shares_backend:  # A few values for each row need no kernel.
+            return execute.run_without_kernels(phase, arrays)
+        results = run(phase, arrays)
+        return _gather(results, across, problem.axes[-1]) if role is Role.PARTIAL else results
 
-    operands = [known[x] for x in graph.inputs]
-    return pieces.run_in_pieces(
-        dataclasses.replace(problem, graph=graph), operands, partial, merge, run
-    )
+    return split.in_pieces(problem, operands, run_phase)
 
 
-def run_shard(call: Call, spec: Sequence[Any], run: Runner, *operands: Array) -> list[Array]:
+def run_shard(call: Call, spec: Spec, run: Runner, *operands: Array) -> list[Array]:
     """Runs this device's share of a call whose space is cut over mesh axes as `spec` says."""
     cuts = mesh_axes(spec, call.space.ndim)
 
@@ -111,17 +127,16 @@ def run_shard(call: Call, spec: Sequence[Any], run: Runner, *operands: Array) ->
     if call.across:
         names[call.axes[0]] = (*call.across, *names[call.axes[0]])
     row_is_cut = any(names[d] for d in call.axes)
-    graph, tables = call.program.flattened
-    shape, results = local(call.space.shape), tuple(local(t.shape) for t in call.result_types)
-    if tables and row_is_cut:
+    graph, constant_rows = call.program.flattened
+    shape = local(call.space.shape)
+    results = tuple(local(t.shape) for t in call.result_types)
+    if constant_rows and row_is_cut:
         raise NotImplementedError(
             f"{graph.name}: a custom_jvp function closes over a row-sized array, and the row is"
             " sharded. Pass that array as an argument."
         )
     row = [size if d in call.axes else 1 for d, size in enumerate(shape)]
-    known = dict(
-        zip(graph.inputs, [*operands, *(jnp.reshape(t, row) for t in tables)], strict=True)
-    )
+    arrays = [*operands, *(jnp.reshape(values, row) for values in constant_rows)]
 
     # Sums over devices come before the one rounding.
     over = [tuple(name for d in dims for name in cuts[d]) for dims in call.summed]
@@ -129,11 +144,12 @@ def run_shard(call: Call, spec: Sequence[Any], run: Runner, *operands: Array) ->
         dataclasses.replace(y, dtype=dtypes.widen_float(y.dtype)) if axes else y
         for y, axes in zip(graph.outputs, over, strict=True)
     )
-    problem = Problem(dataclasses.replace(graph, outputs=outputs), shape, call.axes, (), results)
+    wide = dataclasses.replace(graph, outputs=outputs)
+    problem = Problem.of(wide, shape, call.axes, [x.shape for x in arrays], results)
     if row_is_cut:
-        values = _run_sharded_rows(problem, known, names, run)
+        values = _run_sharded_rows(problem, arrays, names, run)
     else:
-        values = _run_trimmed(problem, known, run)
+        values = _run_trimmed(problem, arrays, run)
     return [
         lax.psum(value, axes).astype(y.dtype) if axes else value
         for value, axes, y in zip(values, over, graph.outputs, strict=True)

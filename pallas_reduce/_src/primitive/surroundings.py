@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.primitive import alignment, dataflow, donation
@@ -43,7 +42,7 @@ def _of_each_use(body: Body, *, on_gpu: bool) -> Iterator[tuple[Use, Surrounding
         yield use, surroundings
 
 
-def _of_each_call(ctx: Any) -> dict[Call, Surroundings]:
+def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
     """JAX lowers equal calls once, so each gets what holds wherever it is used."""
     jaxpr = compat.program_being_lowered()
     if jaxpr is None:
@@ -60,7 +59,7 @@ def _of_each_call(ctx: Any) -> dict[Call, Surroundings]:
     return found
 
 
-def surroundings_of(ctx: Any, call: Call) -> Surroundings:
+def surroundings_of(ctx: compat.LoweringContext, call: Call) -> Surroundings:
     if compat.is_export(ctx):  # It will become part of a program that does not exist yet.
         return Surroundings()
     return compat.once_per_module(ctx, _of_each_call).get(call, Surroundings())

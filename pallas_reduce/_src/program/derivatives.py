@@ -12,19 +12,22 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.ir import vocabulary
 from pallas_reduce._src.program import fillers, jaxprs, tracing
 from pallas_reduce._src.program.fold import is_row
-from pallas_reduce._src.program.jaxprs import interleave, negate, pick
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 from pallas_reduce._src.program.program import Program
 
 T = TypeVar("T")
 Mask = tuple[bool, ...]
 
-# Operations that give the same bits wherever they are computed again.
-_EXACT = tracing.RELABELS | {"abs", "and", "convert_element_type", "neg", "not", "or", "select_n"}
+
+def _only_moves_bits(eqn: compat.Equation) -> bool:
+    name = eqn.primitive.name
+    return name in tracing.RELABELS or vocabulary.only_moves_bits(name)
 
 
-def _kept_with_program(derive: Callable[..., T]) -> Callable[..., T]:
+def _cached_on_program(derive: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(derive)
     def cached(program: Program, *masks: Mask) -> T:
         key = derive, masks
@@ -36,9 +39,9 @@ def _kept_with_program(derive: Callable[..., T]) -> Callable[..., T]:
     return cached
 
 
-def _traced(program: Program, fn: Callable[..., Any], avals: list[Any]) -> compat.Jaxpr:
+def _traced(program: Program, fn: Callable[..., Any], avals: list[compat.Aval]) -> compat.Jaxpr:
     nested = tracing.trace(fn, avals)
-    return tracing.inline(nested, program.name, program.length, keep_rules=True)
+    return tracing.inline(nested, program.name, program.length, with_rules=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +61,14 @@ class Linearized:
     varies: Mask
 
 
-def _fragile(jvp: compat.Jaxpr) -> set[Var]:
+def _found_again(jvp: compat.Jaxpr) -> set[Var]:
     """What comes from comparing a computed row with its own extreme.
 
     The backward pass finds such an extreme again, as no order of folding changes it. The gradient
     of `max` then cannot vanish even if XLA, whose rewrites we do not control, rounds the row anew.
     """
     eqns = jvp.jaxpr.eqns
-    rounded = (v for e in eqns if e.primitive.name not in _EXACT for v in e.outvars)
+    rounded = (v for e in eqns if not _only_moves_bits(e) for v in e.outvars)
     inexact = jaxprs.downstream(jvp, rounded)
     ties = [e for e in eqns if e.params.get("for_ties")]
     return jaxprs.downstream(
@@ -99,7 +102,7 @@ def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
             call = tracing.trace(
                 lambda *xs, e=eqn: compat.rebind(e, xs), [v.aval for v in eqn.invars]
             )
-            body = tracing.inline(call, program.name, program.length, keep_rules=False)
+            body = tracing.inline(call, program.name, program.length, with_rules=False)
             if any(map(_is_fold, body.jaxpr.eqns)):
                 bodies[id(eqn)] = body
 
@@ -118,12 +121,12 @@ def _is_fold(eqn: compat.Equation) -> bool:
 
 
 def _bytes(cut: list[Var]) -> int:
-    avals: list[Any] = [v.aval for v in cut]
+    avals: list[compat.Aval] = [v.aval for v in cut]
     return sum(a.dtype.itemsize * (2**20 if is_row(a) else 1) for a in avals)
 
 
 def _forward_part(
-    jvp: compat.Jaxpr, xs: list[Var], ys: list[Any], new: list[Var], coded: list[Var]
+    jvp: compat.Jaxpr, xs: list[Var], ys: list[compat.Atom], new: list[Var], coded: list[Var]
 ) -> compat.Jaxpr:
     """Maps `xs` to `ys`, the `new` statistics, and the codes of those that are `coded`."""
 
@@ -143,7 +146,8 @@ def _linear_part(
     """Maps the `cut`, the codes of its `coded` members, and `dxs`, to `dys`."""
 
     def linear(*args: Any) -> list[Any]:
-        codes, tangents = args[len(cut) :][: len(coded)], args[len(cut) + len(coded) :]
+        codes = args[len(cut) :][: len(coded)]
+        tangents = args[len(cut) + len(coded) :]
         given = dict(zip([*cut, *dxs], [*args[: len(cut)], *tangents], strict=True))
         for v, code in zip(coded, codes, strict=True):
             given[v] = fillers.restored(given[v], code)
@@ -153,38 +157,41 @@ def _linear_part(
     return tracing.trace(linear, [*(v.aval for v in cut), *codes, *(v.aval for v in dxs)])
 
 
-@_kept_with_program
-def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
+@_cached_on_program
+def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized:
     """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
 
     Every other row is computed again, which costs less than a trip through memory.
     """
     closed = program.closed
-    arity, count = len(closed.in_avals), len(closed.out_avals)
+    arity = len(closed.in_avals)
+    count = len(closed.out_avals)
     inexact = [dtypes.is_inexact(aval.dtype) for aval in closed.out_avals]
 
     def both(*args: Any) -> list[Any]:
-        fixed = pick(negate(moving), args[:arity])
+        fixed = those_where(negate(has_tangent), args[:arity])
         results, push = jax.linearize(
-            lambda *xs: jaxprs.call(closed, interleave(moving, xs, fixed)),
-            *pick(moving, args[:arity]),
+            lambda *xs: jaxprs.call(closed, interleave(has_tangent, xs, fixed)),
+            *those_where(has_tangent, args[:arity]),
         )
-        return [*results, *pick(inexact, push(*args[arity:]))]
+        return [*results, *those_where(inexact, push(*args[arity:]))]
 
-    jvp = _traced(program, both, [*closed.in_avals, *pick(moving, closed.in_avals)])
+    jvp = _traced(program, both, [*closed.in_avals, *those_where(has_tangent, closed.in_avals)])
     jvp = _with_visible_folds(program, jvp)
-    xs, dxs = jvp.jaxpr.invars[:arity], jvp.jaxpr.invars[arity:]
-    ys, dys = jvp.jaxpr.outvars[:count], jvp.jaxpr.outvars[count:]
+    xs = jvp.jaxpr.invars[:arity]
+    dxs = jvp.jaxpr.invars[arity:]
+    ys = jvp.jaxpr.outvars[:count]
+    dys = jvp.jaxpr.outvars[count:]
     tangents = jaxprs.downstream(jvp, dxs)
     moves = [not isinstance(dy, Literal) and dy in tangents for dy in dys]
-    dys = pick(moves, dys)
+    dys = those_where(moves, dys)
 
     folded = [v for eqn in jvp.jaxpr.eqns if _is_fold(eqn) for v in eqn.outvars]
-    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents - _fragile(jvp)
+    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents - _found_again(jvp)
     statistics = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
-    offers = [jaxprs.variables(pick(reusable, ys)), []]
+    offers = [jaxprs.variables(those_where(reusable, ys)), []]
     cut = min((jaxprs.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
     new = [v for v in cut if v not in at_hand]
@@ -205,31 +212,34 @@ def linearize(program: Program, moving: Mask, reusable: Mask) -> Linearized:
     )
 
 
-@_kept_with_program
-def transpose(program: Program, linear: Mask, seeded: Mask) -> Program:
-    """Maps the operands that are not `linear`, and the `seeded` cotangents, to cotangents."""
+@_cached_on_program
+def transpose(program: Program, linear: Mask, has_cotangent: Mask) -> Program:
+    """Maps the operands that are not `linear`, and the results' cotangents, to cotangents."""
     closed = program.closed
-    fixed_avals = pick(negate(linear), closed.in_avals)
+    fixed_avals = those_where(negate(linear), closed.in_avals)
 
     def pull(*args: Any) -> Any:
-        fixed, cotangents = args[: len(fixed_avals)], list(args[len(fixed_avals) :])
+        fixed = args[: len(fixed_avals)]
+        cotangents = list(args[len(fixed_avals) :])
 
         def push(*tangents: Any) -> list[Any]:
             given = zip(closed.jaxpr.invars, interleave(linear, tangents, fixed), strict=True)
-            return jaxprs.evaluate(closed, dict(given), pick(seeded, closed.jaxpr.outvars))
+            return jaxprs.evaluate(
+                closed, dict(given), those_where(has_cotangent, closed.jaxpr.outvars)
+            )
 
-        return jax.linear_transpose(push, *pick(linear, closed.in_avals))(cotangents)
+        return jax.linear_transpose(push, *those_where(linear, closed.in_avals))(cotangents)
 
-    pulled = _traced(program, pull, [*fixed_avals, *pick(seeded, closed.out_avals)])
+    pulled = _traced(program, pull, [*fixed_avals, *those_where(has_cotangent, closed.out_avals)])
     name = program.name.removesuffix("_jvp") + "_bwd"
     return dataclasses.replace(program, name=name, closed=pulled, is_backward=True)
 
 
-@_kept_with_program
+@_cached_on_program
 def prune(program: Program, used: Mask) -> tuple[Program, Mask]:
     """The program for the `used` results alone, and which operands it still needs."""
     jaxpr = program.closed.jaxpr
-    wanted = pick(used, jaxpr.outvars)
+    wanted = those_where(used, jaxpr.outvars)
     given = jaxprs.frontier(program.closed, wanted, jaxpr.invars)
     needed = tuple(v in given for v in jaxpr.invars)
     if all(used) and all(needed):

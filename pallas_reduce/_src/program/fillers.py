@@ -6,13 +6,12 @@ tools look at those too. So such a statistic is saved as a finite number and a c
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Literal, Var
+from jax.typing import ArrayLike
 
 from pallas_reduce._src import compat, dtypes
 
@@ -21,7 +20,7 @@ CODE = np.dtype(np.int8)
 _OFFSET = 2
 
 
-def _is_filler(value: Any, aval: compat.Aval) -> bool:
+def _is_filler(value: ArrayLike, aval: compat.Aval) -> bool:
     if isinstance(value, jax.core.Tracer) or not dtypes.is_float(aval.dtype):
         return False
     return not np.isfinite(np.asarray(value, np.float64)).all()

@@ -14,8 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import monoids, nodes
-from pallas_reduce._src.program.monoids import Monoid
+from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.monoids import Monoid
 
 Tangents = Sequence[Array | None]
 
@@ -35,7 +35,7 @@ def fold(monoid: Monoid, *rows: Array | None, for_ties: bool = False) -> list[Ar
     return fold_p.bind(*(x.reshape(()) for x in given), monoid=monoid, for_ties=for_ties)
 
 
-def _is_one_value(x: Any) -> bool:
+def _is_one_value(x: compat.Aval) -> bool:
     return all(isinstance(size, int) and size == 1 for size in x.shape)
 
 
@@ -45,7 +45,7 @@ def is_row(aval: compat.Aval) -> bool:
 
 
 def shift(peak: Array) -> Array:
-    """What `SUMEXP` and `SPREAD` subtract from the row."""
+    """What `SUMEXP` and `SHIFTED_MOMENTS` subtract from the row."""
     largest = np.finfo(peak.dtype).max
     return lax.min(lax.max(peak, -largest), largest)
 
@@ -70,8 +70,11 @@ def _fold_types(*avals: compat.Aval, monoid: Monoid, for_ties: bool) -> list[com
     return [jax.core.ShapedArray((), field.dtype) for field in monoids.fold(monoid, rows)]
 
 
-def _extreme_jvp(monoid: Monoid, rows: Sequence[Array], _: Any, dots: Sequence[Array]) -> Tangents:
-    (x,), (dx,) = rows, dots
+def _extreme_jvp(
+    monoid: Monoid, rows: Sequence[Array], _: object, dots: Sequence[Array]
+) -> Tangents:
+    (x,) = rows
+    (dx,) = dots
     tied = x == fold(monoid, lax.stop_gradient(x), for_ties=True)[0]
     return [jnp.where(tied, dx, 0).sum() / tied.astype(x.dtype).sum()]
 
@@ -95,7 +98,8 @@ def _product_of_others_near(x: Array) -> Array:
     """The same values, as a formula that also has the right derivatives at zeros."""
     zero = x == 0
     count = zero.astype(np.int32).sum()
-    nonzero, vanishing = jnp.where(zero, 1, x), jnp.where(zero, x, 0)
+    nonzero = jnp.where(zero, 1, x)
+    vanishing = jnp.where(zero, x, 0)
     # Newton's identities give the product of the other zeros from their power sums.
     sums = [(vanishing**k).sum() - vanishing**k for k in range(1, _PRODUCT_ORDERS)]
     symmetric = [jnp.ones_like(x)]
@@ -111,17 +115,19 @@ def _product_of_others_near(x: Array) -> Array:
 _product_of_others.defjvp(functools.partial(jax.jvp, _product_of_others_near))
 
 
-def _prod_jvp(rows: Sequence[Array], _: Any, dots: Sequence[Array]) -> Tangents:
+def _prod_jvp(rows: Sequence[Array], _: object, dots: Sequence[Array]) -> Tangents:
     return [(_product_of_others(rows[0]) * dots[0]).sum()]
 
 
 def _sumexp_jvp(rows: Sequence[Array], state: Sequence[Array], dots: Tangents) -> Tangents:
     """The peak is a constant shift: results that use the pair do not depend on it."""
-    x, terms = rows[0], []
+    x = rows[0]
+    terms = []
     offset = shift(state[0]).astype(x.dtype)
     if len(rows) == 1:
         return [None, (jnp.exp(x - offset) * dots[0]).sum()]  # type: ignore[operator]
-    weight, (dx, dweight) = rows[1], dots
+    weight = rows[1]
+    (dx, dweight) = dots
     if dx is not None:
         terms.append(jnp.exp(jnp.where(weight != 0, x, -np.inf) - offset) * weight * dx)
     if dweight is not None:
@@ -131,18 +137,22 @@ def _sumexp_jvp(rows: Sequence[Array], state: Sequence[Array], dots: Tangents) -
 
 def _moments_jvp(rows: Sequence[Array], state: Sequence[Array], dots: Sequence[Array]) -> Tangents:
     count, mean, _ = state
-    deviation, dx = rows[0] - mean, dots[0]
+    deviation = rows[0] - mean
+    dx = dots[0]
     if len(rows) == 1:
         return [None, dx.mean(), 2 * (deviation * dx).sum()]
-    deviation, dx = jnp.where(rows[1], deviation, 0), jnp.where(rows[1], dx, 0)
+    deviation = jnp.where(rows[1], deviation, 0)
+    dx = jnp.where(rows[1], dx, 0)
     return [None, dx.sum() / jnp.maximum(count, 1), 2 * (deviation * dx).sum()]
 
 
-def _spread_jvp(rows: Sequence[Array], state: Sequence[Array], dots: Sequence[Array]) -> Tangents:
+def _shifted_moments_jvp(
+    rows: Sequence[Array], state: Sequence[Array], dots: Sequence[Array]
+) -> Tangents:
     return [None, *_moments_jvp([rows[0] - shift(state[0]), *rows[1:]], state[1:], dots)]
 
 
-def _index_jvp(*_: Any) -> Tangents:
+def _index_jvp(*_: object) -> Tangents:
     return [None, None]  # Only the index is ever used.
 
 
@@ -152,7 +162,7 @@ _JVPS: dict[Monoid, Callable[..., Tangents]] = {
     monoids.PROD: _prod_jvp,
     monoids.SUMEXP: _sumexp_jvp,
     monoids.MOMENTS: _moments_jvp,
-    monoids.SPREAD: _spread_jvp,
+    monoids.SHIFTED_MOMENTS: _shifted_moments_jvp,
     monoids.ARGMAX: _index_jvp,
     monoids.ARGMIN: _index_jvp,
 }

@@ -13,27 +13,30 @@ T = TypeVar("T")
 Apply = Callable[[compat.Equation, list[Any]], Sequence[Any]]
 
 
-def pick(mask: Iterable[bool], items: Iterable[T]) -> list[T]:
-    return [item for keep, item in zip(mask, items, strict=True) if keep]
+def those_where(mask: Iterable[bool], items: Iterable[T]) -> list[T]:
+    return [item for flag, item in zip(mask, items, strict=True) if flag]
 
 
 def interleave(mask: Iterable[bool], if_true: Iterable[Any], if_false: Iterable[Any]) -> list[Any]:
-    true, false = iter(if_true), iter(if_false)
-    return [next(true if keep else false) for keep in mask]
+    true = iter(if_true)
+    false = iter(if_false)
+    return [next(true if flag else false) for flag in mask]
 
 
-def negate(mask: Iterable[Any]) -> tuple[bool, ...]:
-    return tuple(not keep for keep in mask)
+def negate(mask: Iterable[object]) -> tuple[bool, ...]:
+    return tuple(not flag for flag in mask)
 
 
-def variables(atoms: Iterable[Any]) -> list[Var]:
+def variables(atoms: Iterable[compat.Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def _needed(
-    closed: compat.Jaxpr, wanted: Sequence[Any], given: Iterable[Var]
+    closed: compat.Jaxpr, wanted: Sequence[compat.Atom], given: Iterable[Var]
 ) -> tuple[list[compat.Equation], set[Var]]:
-    stops, live, eqns = set(given), set(variables(wanted)), []
+    stops = set(given)
+    live = set(variables(wanted))
+    eqns = []
     for eqn in reversed(closed.jaxpr.eqns):
         if any(v in live and v not in stops for v in eqn.outvars):
             live.update(variables(eqn.invars))
@@ -41,7 +44,9 @@ def _needed(
     return eqns[::-1], live
 
 
-def frontier(closed: compat.Jaxpr, wanted: Sequence[Any], stops: Sequence[Var]) -> list[Var]:
+def frontier(
+    closed: compat.Jaxpr, wanted: Sequence[compat.Atom], stops: Sequence[Var]
+) -> list[Var]:
     """The members of `stops` that computing `wanted` reads, in the order of `stops`."""
     live = _needed(closed, wanted, stops)[1]
     return [v for v in dict.fromkeys(stops) if v in live]
@@ -59,13 +64,13 @@ def downstream(closed: compat.Jaxpr, sources: Iterable[Var]) -> set[Var]:
 def evaluate(
     closed: compat.Jaxpr,
     given: Mapping[Var, Any],
-    wanted: Sequence[Any],
+    wanted: Sequence[compat.Atom],
     apply: Apply = compat.rebind,
 ) -> list[Any]:
     """Computes `wanted` from the values in `given`, running only the equations needed."""
     env = {**dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)), **given}
 
-    def read(atom: Any) -> Any:
+    def read(atom: compat.Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else env[atom]
 
     for eqn in _needed(closed, wanted, given)[0]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,9 +32,10 @@ def nan_unless(is_valid: Array, x: Array) -> Array:
 
 @nan_unless.defjvp
 def _nan_unless_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Any, Array]
+    primals: tuple[Array, Array], tangents: tuple[object, Array]
 ) -> tuple[Array, Array]:
-    is_valid, dx = primals[0], tangents[1]
+    is_valid = primals[0]
+    dx = tangents[1]
     # The inner select keeps NaN out of every step of a sound row, where `debug_nans` would see it.
     spoiled = nan_unless_zero_p.bind(jnp.where(is_valid, 0, dx))
     return nan_unless(*primals), jnp.where(is_valid, dx, spoiled)

@@ -14,19 +14,13 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import jaxprs, monoids
+from pallas_reduce._src.ir import monoids, vocabulary
+from pallas_reduce._src.program import jaxprs
 from pallas_reduce._src.program.fold import fold, is_row, positions
 
 # Operations that change a value's shape or label, but not what it holds.
 RELABELS = frozenset(
     "broadcast_in_dim copy copy_p name reshape squeeze stop_gradient transpose".split()
-)
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
-    clamp complex conj convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor fma
-    fmuladd ge gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg
-    not one_minus_square or polynomial pow real rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split()
 )
 _REDUCTIONS = {
     "reduce_max": monoids.MAX,
@@ -37,9 +31,10 @@ _REDUCTIONS = {
     "argmax": monoids.ARGMAX,
     "argmin": monoids.ARGMIN,
 }
-# Anything else, such as `cumsum` or a slice, would be silently wrong on a tile of the row.
-_ALLOWED = {*RELABELS, *ELEMENTWISE, *_REDUCTIONS}
-_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "nan_unless_zero", "reduce_sum"}
+# With the elementwise operations, this is all that a row function may use. Anything else, such as
+# `cumsum` or a slice, would be silently wrong on a tile of the row.
+_ALLOWED = {*RELABELS, *_REDUCTIONS}
+_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum"}
 # Compiling takes minutes from here on.
 _TOO_MANY_OPERATIONS = 50_000
 _OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
@@ -59,9 +54,10 @@ def has_custom_rule(eqn: compat.Equation) -> bool:
     return eqn.primitive.name == "custom_jvp_call" or compat.is_high(eqn)
 
 
-def _objection(eqn: compat.Equation, length: Any) -> str | None:
+def _why_refused(eqn: compat.Equation, length: compat.Size) -> str | None:
     name = eqn.primitive.name
-    if name not in _ALLOWED and _callee(eqn) is None and not compat.is_high(eqn):
+    is_allowed = name in _ALLOWED or vocabulary.is_elementwise(name)
+    if not is_allowed and _callee(eqn) is None and not compat.is_high(eqn):
         return "cannot run in a row program"
     if name in ("reduce_and", "reduce_or") and eqn.outvars[0].aval.dtype != bool:
         return "needs bool values in a row program"
@@ -73,30 +69,35 @@ def _objection(eqn: compat.Equation, length: Any) -> str | None:
     return None
 
 
-def _check(closed: compat.Jaxpr, name: str, length: Any, call: compat.Equation = None) -> None:
+def _check(
+    closed: compat.Jaxpr, name: str, length: compat.Size, call: compat.Equation = None
+) -> None:
     for eqn in closed.jaxpr.eqns:
         if (inner := _callee(eqn)) is not None:
             _check(inner, name, length, call or eqn)
-        if objection := _objection(eqn, length):
+        if reason := _why_refused(eqn, length):
             raise NotImplementedError(
-                f"{name}: '{eqn.primitive.name}' ({compat.user_line(call or eqn)}) {objection}."
+                f"{name}: '{eqn.primitive.name}' ({compat.user_line(call or eqn)}) {reason}."
                 " Move it outside the fused function."
             )
 
 
 def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     """A JAX reduction in terms of `fold`, with 16-bit floats accumulated in float32."""
-    name, result = eqn.primitive.name, eqn.outvars[0].aval
+    name = eqn.primitive.name
+    result = eqn.outvars[0].aval
     x = jnp.asarray(args[0])
     if name == "dot_general" and result.dtype == dtypes.BOOL:
-        name, x = "reduce_or", x & jnp.asarray(args[1])
+        name = "reduce_or"
+        x = x & jnp.asarray(args[1])
         axes = eqn.params["dimension_numbers"][0][0]
     elif name == "dot_general":
         wide = dtypes.widen_float(result.dtype)
         x = x.astype(wide) * jnp.asarray(args[1]).astype(wide)
         axes = eqn.params["dimension_numbers"][0][0]
     else:
-        x, axes = x.astype(dtypes.widen_float(x.dtype)), eqn.params["axes"]
+        x = x.astype(dtypes.widen_float(x.dtype))
+        axes = eqn.params["axes"]
     if axes and name in ("reduce_sum", "dot_general"):
         x = lax.reduce_sum(x, (0,))
     elif axes and name in ("argmax", "argmin"):
@@ -107,12 +108,13 @@ def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     return x.astype(result.dtype)
 
 
-def _inliner(keep_rules: bool) -> jaxprs.Apply:
+def _inliner(with_rules: bool) -> jaxprs.Apply:
     def apply(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
-        name, inner = eqn.primitive.name, _callee(eqn)
+        name = eqn.primitive.name
+        inner = _callee(eqn)
         if name in _REDUCTIONS or name in ("reduce_sum", "dot_general"):
             return [_reduction(eqn, args)]
-        if inner is None or (keep_rules and name == "custom_jvp_call"):
+        if inner is None or (with_rules and name == "custom_jvp_call"):
             return compat.rebind(eqn, args)
         if name != "row_map":
             return jaxprs.call(inner, args, apply)
@@ -123,14 +125,16 @@ def _inliner(keep_rules: bool) -> jaxprs.Apply:
     return apply
 
 
-def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> compat.Jaxpr:
+def trace(fn: Callable[..., Any], avals: Sequence[compat.Aval]) -> compat.Jaxpr:
     """Traces outside any mesh: shardings belong to the primitive, never to the program."""
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     with compat.outside_mesh():
         return jax.make_jaxpr(fn)(*structs)
 
 
-def trace_within_limit(fn: Callable[..., Any], avals: Sequence[Any], name: str) -> compat.Jaxpr:
+def trace_within_limit(
+    fn: Callable[..., Any], avals: Sequence[compat.Aval], name: str
+) -> compat.Jaxpr:
     """Like `trace`, for a user's function. A loop that unrolls without end is cut short."""
     count = itertools.count(1)
 
@@ -151,7 +155,7 @@ def trace_within_limit(fn: Callable[..., Any], avals: Sequence[Any], name: str) 
     return closed
 
 
-def _operations(closed: compat.Jaxpr, known: dict[Any, int]) -> int:
+def _operations(closed: compat.Jaxpr, known: dict[compat.Jaxpr, int]) -> int:
     """How many there are once calls are inlined. A function that is called again is read once."""
     if closed.jaxpr not in known:
         callees = map(_callee, closed.jaxpr.eqns)
@@ -167,21 +171,25 @@ def has_64_bits(closed: compat.Jaxpr) -> bool:
     return any(has_64_bits(f) for f in map(_callee, jaxpr.eqns) if f is not None)
 
 
-def precision(is_wide: bool) -> AbstractContextManager[Any]:
+def precision(is_wide: bool) -> AbstractContextManager[object]:
     """For work on a program with 64-bit values, outside the `jax.enable_x64` block that made it."""
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
-def inline(nested: compat.Jaxpr, name: str, length: Any, *, keep_rules: bool) -> compat.Jaxpr:
-    """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `keep_rules`."""
-    if not keep_rules:
+def inline(
+    nested: compat.Jaxpr, name: str, length: compat.Size, *, with_rules: bool
+) -> compat.Jaxpr:
+    """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `with_rules`."""
+    if not with_rules:
         nested = compat.expand_high(nested)
     _check(nested, name, length)
     with precision(has_64_bits(nested)):
-        return trace(lambda *args: jaxprs.call(nested, args, _inliner(keep_rules)), nested.in_avals)
+        return trace(lambda *args: jaxprs.call(nested, args, _inliner(with_rules)), nested.in_avals)
 
 
-def extract(closed: compat.Jaxpr, given: Sequence[Any], wanted: Sequence[Any]) -> compat.Jaxpr:
+def extract(
+    closed: compat.Jaxpr, given: Sequence[compat.Atom], wanted: Sequence[compat.Atom]
+) -> compat.Jaxpr:
     """The part of a jaxpr that leads from the variables `given` to `wanted`."""
 
     def part(*args: Any) -> list[Any]:

@@ -16,16 +16,15 @@ import numpy as np
 from jax import Array
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.backends import xla
+from pallas_reduce._src.backends import execute
+from pallas_reduce._src.ir import monoids, nodes, vocabulary
+from pallas_reduce._src.ir.graph import Graph, Output
+from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
+from pallas_reduce._src.passes import folds
 from pallas_reduce._src.plan.problem import Problem
-from pallas_reduce._src.program import monoids, nodes
-from pallas_reduce._src.program.graph import Graph, Output, with_elementary_folds
-from pallas_reduce._src.program.nodes import Node, apply, convert
 
 # The bound for a result that is computed in a float of this many bytes.
 _SHARES = {4: 1e-5, 8: 1e-13}
-# These keep a relative error relative, so their results have no terms that could cancel.
-_RELATIVE = frozenset("cbrt constant cosh erfc exp exp2 input iota pow rsqrt sqrt".split())
 
 
 def _in_float64(x: Node, args: list[Node]) -> Node:
@@ -57,7 +56,7 @@ class _Terms:
         return self.found.get(x) or abs(convert(x, dtypes.FLOAT64))
 
     def _of(self, x: Node) -> Node | None:
-        if x.op == "fold" or x.op in _RELATIVE:
+        if x.op == "fold" or vocabulary.operation_of(x).keeps_relative_error:
             return None
         if x.op == "field":
             return self._of_fold(x, x.args[0])
@@ -85,7 +84,7 @@ class _Terms:
         if fold.param is monoids.SUM:  # The running sum grows like the root of the squares.
             return _larger(self.size(x), apply("sqrt", monoids.fold(monoids.SUM, [size * size])[0]))
         if fold.param is monoids.PROD:
-            ones = nodes.convert(apply("eq", size, size), dtypes.FLOAT64)
+            ones = nodes.convert(compare("eq", size, size), dtypes.FLOAT64)
             return self.size(x) * monoids.fold(monoids.SUM, [ones])[0]
         return monoids.fold(monoids.MAX, [size])[0] if fold.args[0] in self.found else None
 
@@ -96,7 +95,7 @@ def _larger(a: Node, b: nodes.Operand) -> Node:
 
 def _reference(problem: Problem, operands: Sequence[Array]) -> list[tuple[Array, Array]]:
     """For each result, its float64 value and how far a kernel may be from that."""
-    graph = with_elementary_folds(problem.graph, problem.length)
+    graph = folds.spell_out(problem.graph)
     is_narrower = any(x.dtype == dtypes.FLOAT32 for x in graph.nodes)
     share = _SHARES[4 if is_narrower else 8]
     graph = graph.rewritten(_in_float64)
@@ -104,14 +103,17 @@ def _reference(problem: Problem, operands: Sequence[Array]) -> list[tuple[Array,
 
     def run(value: Node, output: Output, shape: tuple[int, ...]) -> Array:
         only = dataclasses.replace(graph, outputs=(Output(value, value.dtype, output.is_row),))
-        return xla.run(dataclasses.replace(problem, graph=only, results=(shape,)), operands)[0]
+        alone = Problem.of(only, problem.shape, problem.axes, [x.shape for x in operands], [shape])
+        return execute.run_without_kernels(alone, operands)[0]
 
     pairs = []
-    for y, shape, summed in zip(graph.outputs, problem.results, problem.summed, strict=True):
+    shapes = [y.shape for y in problem.results]
+    for y, shape, summed in zip(graph.outputs, shapes, problem.summed, strict=True):
         if not dtypes.is_float(y.dtype):
             pairs.append((run(y.value, y, shape).astype(y.dtype), jnp.zeros(())))
             continue
-        value, size = run(convert(y.value, dtypes.FLOAT64), y, shape), terms.size(y.value)
+        value = run(convert(y.value, dtypes.FLOAT64), y, shape)
+        size = terms.size(y.value)
         if summed:
             cancelling = jnp.maximum(jnp.sqrt(run(size * size, y, shape)), jnp.abs(value))
         else:
@@ -154,8 +156,8 @@ def judge_for(
     with jax.enable_x64(True), compat.unchecked_types(), np.errstate(all="ignore"):
         reference = jax.jit(functools.partial(_reference, problem))(operands)
 
-    def keeps_bounds(results: Sequence[Array]) -> bool:
+    def is_within_bounds(results: Sequence[Array]) -> bool:
         with jax.enable_x64(True), compat.unchecked_types():
             return bool(_all_near(list(results), reference, list(plain)))
 
-    return keeps_bounds
+    return is_within_bounds

@@ -9,7 +9,7 @@ import pathlib
 import stat
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,15 +18,18 @@ import numpy as np
 from jax import Array
 
 from pallas_reduce._src import compat, dtypes, explain
-from pallas_reduce._src.backends import choice
-from pallas_reduce._src.backends.choice import Choice, Target
-from pallas_reduce._src.plan import tables
+from pallas_reduce._src.backends import choice, execute, planning
+from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, OPTIONS
+from pallas_reduce._src.plan import tuning_files
+from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
-from pallas_reduce._src.plan.tables import Settings
+from pallas_reduce._src.plan.target import Target
+from pallas_reduce._src.plan.tuning_files import Settings
 from pallas_reduce._src.tuning import bounds, timing
 from pallas_reduce._src.tuning.timing import Runnable
 
-_SCREENING_ROUNDS, _DECIDING_ROUNDS = 7, 25
+_SCREENING_ROUNDS = 7
+_DECIDING_ROUNDS = 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +46,10 @@ class Tuned:
 
 def _operands(problem: Problem, *, signed: bool) -> list[Array]:
     """Per-row values are positive, since they may stand for a saved variance or sum."""
-    rng, arrays = np.random.default_rng(0), []
-    for x, shape in zip(problem.graph.inputs, problem.operands, strict=True):
-        values: Any = rng.random(shape, np.float32)
+    rng = np.random.default_rng(0)
+    arrays = []
+    for x in problem.operands:
+        values: np.ndarray = rng.random(x.shape, np.float32)
         if dtypes.is_inexact(x.dtype):
             values = values * 4 - 2 if signed and x.is_row else values + 0.5
         else:
@@ -54,18 +58,14 @@ def _operands(problem: Problem, *, signed: bool) -> list[Array]:
     return arrays
 
 
-def _compile(
-    problem: Problem, chosen: Choice, target: Target, copies: Sequence[Sequence[Array]]
-) -> Runnable:
+def _compile(plan: Plan, target: Target, copies: Sequence[Sequence[Array]]) -> Runnable:
     with compat.unchecked_types(), compat.without_triton_notice():
-        return timing.compile_over(
-            functools.partial(choice.execute, problem, chosen, target), copies
-        )
+        return timing.compile_over(functools.partial(execute.execute, plan, target), copies)
 
 
 def variations(settings: Settings) -> Iterator[Settings]:
     """One setting changed at a time. Settings take turns, so a short budget reaches them all."""
-    options = choice.OPTIONS[settings["backend"]]
+    options = OPTIONS[settings["backend"]]
     for i in range(max(map(len, options.values()), default=0)):
         yield from ({**settings, name: values[i]} for name, values in options.items() if values[i:])
 
@@ -73,36 +73,37 @@ def variations(settings: Settings) -> Iterator[Settings]:
 class _Search:
     """Climbs from each back end's default plan to faster neighbours."""
 
-    def __init__(self, problem: Problem, target: Target, default: Choice) -> None:
-        self.problem, self.target = problem, target
-        reference = Choice("xla", "")
+    def __init__(self, problem: Problem, target: Target, default: Plan) -> None:
+        self.problem = problem
+        self.target = target
+        reference = planning.make_plan(FALLBACK, problem)
         for signed in (True, False):  # A program with a logarithm may need positive rows.
             operands = _operands(problem, signed=signed)
-            (plain,) = _compile(problem, reference, target, [operands])()
+            (plain,) = _compile(reference, target, [operands])()
             if all(np.isfinite(np.asarray(y).astype("f4")).all() for y in plain):
                 break
-        self.keeps_bounds = bounds.judge_for(problem, operands, plain)
+        self.is_within_bounds = bounds.judge_for(problem, operands, plain)
         # A CPU's operands are often in its cache in real programs too.
         self.copies = timing.copies_of(
             operands, 0 if target.platform == "cpu" else timing.GPU_BYTES
         )
-        self.default = self.leader = _compile(problem, default, target, self.copies)
+        self.default = self.leader = _compile(default, target, self.copies)
         self.best: Settings | None = None
-        self.seen = {(default.backend, default.plan)}
+        self.seen = {default}
         self.rejected: list[str] = []
 
     def consider(self, settings: Settings) -> bool:
         """Returns whether these settings take the lead."""
         try:
-            candidate = choice.planned(self.problem, self.target, settings, "")
+            candidate = choice.planned(self.problem, self.target, settings)
         except ValueError:
             return False
-        if (candidate.backend, candidate.plan) in self.seen:
+        if candidate in self.seen:
             return False
-        self.seen.add((candidate.backend, candidate.plan))
+        self.seen.add(candidate)
         try:
-            run = _compile(self.problem, candidate, self.target, self.copies)
-            fault = None if self.keeps_bounds(run()[0]) else "gave a wrong result"
+            run = _compile(candidate, self.target, self.copies)
+            fault = None if self.is_within_bounds(run()[0]) else "gave a wrong result"
         except Exception as error:  # Compilers raise all kinds.
             fault = f"failed with {type(error).__name__}: {error}"
         if fault:
@@ -114,7 +115,8 @@ class _Search:
             return False
         leads = timing.speedup(run, self.leader, _SCREENING_ROUNDS) > 1
         if leads:
-            self.best, self.leader = settings, run
+            self.best = settings
+            self.leader = run
         return leads
 
     def climb(self, starts: Sequence[Settings], *, varies: bool) -> Iterator[None]:
@@ -130,15 +132,51 @@ class _Search:
     def decide(self) -> Tuned:
         """Measures the leader afresh, as the best of many trials is partly the luckiest."""
         gain = timing.speedup(self.leader, self.default, _DECIDING_ROUNDS) if self.best else 1.0
-        plan, name = self.best if gain > 1 else None, self.problem.graph.name
+        plan = self.best if gain > 1 else None
+        name = self.problem.graph.name
         return Tuned(name, self.problem.shape, plan, gain, len(self.seen), tuple(self.rejected))
 
 
-def _starts(key: tables.Key, default: Choice, backends: Sequence[str]) -> list[Settings]:
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """One distinct call, and the back ends that it may take."""
+
+    key: tuning_files.Key
+    problem: Problem
+    target: Target
+    default: Plan
+    backends: list[str]
+
+
+def _tunable_calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[_Call]:
+    calls = {}
+    for problem, requested, target in explain.calls_in(fn, args, None):
+        default = choice.choose(problem, requested, target, tuned=False).plan
+        # Kernels that must agree on the bits of a function cannot change their back end alone.
+        is_free = requested == "auto" and problem.graph.whole is None
+        names = list(BACKENDS) if is_free else [default.backend]
+        backends = [name for name in names if not choice.why_not(BACKENDS[name], problem, target)]
+        if problem.size and backends != [FALLBACK.name] and not problem.is_matrix_product:
+            key = tuning_files.key_of(problem.collapsed(), target.device)
+            calls[key] = _Call(key, problem, target, default, backends)
+    return list(calls.values())
+
+
+def _starts(call: _Call) -> list[Settings]:
     """An earlier winner comes first, so that a short budget cannot drop it untried."""
-    earlier = tables.look_up(key, choice.OPTIONS)
-    defaults = [{"backend": name} for name in sorted(backends, key=default.backend.__ne__)]
-    return [earlier.settings, *defaults] if earlier else [*defaults]
+    earlier = tuning_files.look_up(call.key, OPTIONS)
+    names = sorted(call.backends, key=lambda name: name != call.default.backend)
+    defaults: list[Settings] = [{"backend": name} for name in names]
+    return [earlier.settings, *defaults] if earlier else defaults
+
+
+def _save(call: _Call, result: Tuned, path: pathlib.Path, *, has_tried_the_earlier: bool) -> None:
+    """Saves a winner, or the default in place of an earlier winner that has now lost."""
+    earlier = tuning_files.look_up(call.key, OPTIONS)
+    has_lost = has_tried_the_earlier and earlier and earlier.settings["backend"] in call.backends
+    if result.plan or has_lost:
+        settings = result.plan or {"backend": call.default.backend}
+        tuning_files.save(path, call.key, result.name, settings, OPTIONS)
 
 
 def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
@@ -146,7 +184,7 @@ def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
         raise ValueError(f"tune: budget must be a positive number of seconds, but is {budget!r}.")
     for settings in candidates or ():
         try:
-            tables.check_settings(settings, choice.OPTIONS)
+            tuning_files.check_settings(settings, OPTIONS)
         except ValueError as error:
             raise ValueError(f"tune: among the candidates, {error}.") from None
 
@@ -154,7 +192,7 @@ def _check(budget: float, candidates: Sequence[Settings] | None) -> None:
 def _destination(path: str | os.PathLike[str] | None) -> pathlib.Path:
     """Refuses now what could not be saved to after the search."""
     if path is None:
-        return tables.default_path()
+        return tuning_files.default_path()
     try:
         destination = pathlib.Path(path).expanduser().absolute()
         status = os.stat(destination)
@@ -172,7 +210,7 @@ def tune(
     *args: Any,
     budget: float = 60.0,
     path: str | os.PathLike[str] | None = None,
-    candidates: Sequence[Mapping[str, Any]] | None = None,
+    candidates: Sequence[Settings] | None = None,
     progress: bool = True,
 ) -> list[Tuned]:
     """Times the valid plans of every call in `fn(*args)` on this device, and saves the winners.
@@ -199,43 +237,24 @@ def tune(
 
     _check(budget, candidates)
     destination = _destination(path)
-    calls = {}
-    for problem, requested, target in explain.calls_in(fn, args, None):
-        default = choice.choose(problem, requested, target, tuned=False)
-        # Kernels that must agree on the bits of a function cannot change their back end alone.
-        is_free = requested == "auto" and problem.graph.whole is None
-        names = choice.OPTIONS if is_free else [default.backend]
-        backends = [name for name in names if not choice.objection(name, problem, target)]
-        if problem.size and set(backends) != {"xla"} and not choice.is_matrix_product(problem):
-            calls[tables.key_of(problem.collapsed(), target.device)] = (
-                problem,
-                target,
-                default,
-                backends,
-            )
-
-    results, start = list[Tuned](), time.monotonic()
+    calls = _tunable_calls(fn, args)
+    results: list[Tuned] = []
+    start = time.monotonic()
     bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=budget, disable=not progress or not calls, bar_format=bar_format) as bar:
-        for key, (problem, target, default, backends) in calls.items():
-            bar.set_description_str(f"tuning {problem.graph.name}")
+        for call in calls:
+            bar.set_description_str(f"tuning {call.problem.graph.name}")
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(calls) - len(results))
-            search = _Search(problem, target, default)
-            starts = _starts(key, default, backends) if candidates is None else candidates
-            for _ in search.climb(
-                [s for s in starts if s["backend"] in backends], varies=candidates is None
-            ):
+            search = _Search(call.problem, call.target, call.default)
+            starts = _starts(call) if candidates is None else candidates
+            allowed = [settings for settings in starts if settings["backend"] in call.backends]
+            for _ in search.climb(allowed, varies=candidates is None):
                 bar.update(min(time.monotonic() - start, budget) - bar.n)
                 if time.monotonic() > deadline:
                     break
-            result = search.decide()
-            earlier = tables.look_up(key, choice.OPTIONS)
-            has_lost = earlier and candidates is None and earlier.settings["backend"] in backends
-            if result.plan or has_lost:
-                settings = result.plan or {"backend": default.backend}
-                tables.save(destination, key, result.name, settings, choice.OPTIONS)
-            results.append(result)
+            results.append(search.decide())
+            _save(call, results[-1], destination, has_tried_the_earlier=candidates is None)
         bar.update(budget - bar.n)
     if results:
         jax.clear_caches()

@@ -19,7 +19,8 @@ Arrays = Sequence[Array]
 Runnable = Callable[[], Sequence[Arrays]]
 
 # A winner must be faster by this share, and by this many standard errors.
-_LEAST_GAIN, _STANDARD_ERRORS = 0.03, 3
+_LEAST_GAIN = 0.03
+_STANDARD_ERRORS = 3
 _SAMPLE_SECONDS = 0.002
 # Several times the L2 cache of any GPU, and long enough to move for one dispatch not to count.
 GPU_BYTES = 256 * 2**20

@@ -11,15 +11,14 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from pallas_reduce._src.plan.cpu import CpuPlan
-from pallas_reduce._src.plan.problem import Problem
-from pallas_reduce._src.program import machine
-from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.backends import base
+from pallas_reduce._src.backends.llvm import operations, planner
+from pallas_reduce._src.passes.pipeline import Machine
 
 
 def register() -> None:
     """Registers the kernels' FFI target. Raises if this process cannot run generated code."""
-    from pallas_reduce._src.backends.llvm import registry
+    from pallas_reduce._src.backends.llvm.runtime import registry
 
     registry.register()
 
@@ -41,15 +40,23 @@ def unavailable() -> str | None:
     return None
 
 
-def slow_function(graph: Graph) -> str | None:
-    """A function of whole rows that has no vector code here."""
-    from pallas_reduce._src.backends.llvm.vectors import is_vectorized
+def _emit(kernel: planner.CpuKernel, operands: Sequence[Array]) -> list[Array]:
+    from pallas_reduce._src.backends.llvm.runtime import launch
 
-    rows = (x for x in machine.for_registers(graph).nodes if x.is_row)
-    return next((x.op for x in rows if not is_vectorized(x)), None)
+    return launch.launch(kernel, operands)
 
 
-def run(problem: Problem, operands: Sequence[Array], plan: CpuPlan) -> list[Array]:
-    from pallas_reduce._src.backends.llvm import launch
-
-    return launch.run(problem, operands, plan)
+BACKEND = base.Backend(
+    name="llvm",
+    platforms=("cpu",),
+    needs="a CPU",
+    machine=Machine(operations.has, merges_tiles=False, has_registers=True),
+    configure=planner.configure,
+    emit=_emit,
+    options=planner.OPTIONS,
+    unavailable=unavailable,
+    unsuited=base.not_exportable,
+    slow_graph=operations.why_slow,
+    slow_problem=planner.why_slow,
+    adds_own_layers=True,  # XLA's order of summing would depend on the number of threads.
+)

@@ -13,17 +13,12 @@ from collections.abc import Callable
 import numpy as np
 
 from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
-from pallas_reduce._src.program import nodes, powers
-from pallas_reduce._src.program.nodes import Node, apply, polynomial, select
+from pallas_reduce._src.ir import formulas, nodes
+from pallas_reduce._src.ir.nodes import Node, apply, compare, polynomial, select
 
 # For float64, ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = 2977044471 / 2**32, 1.9082149292705877e-10
-
-
-@functools.cache
-def _fit(fn: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(fn), degree, domain=[low, high])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+_LN2_HIGH = 2977044471 / 2**32
+_LN2_LOW = 1.9082149292705877e-10
 
 
 def _bits(x: Node) -> Node:
@@ -50,9 +45,11 @@ def _reduced(x: Node, degree: int) -> tuple[Node, Node, Node]:
     biased = x * math.log2(math.e) + magic
     k = biased - magic
     if x.dtype == FLOAT32:
-        r, series = x - k * math.log(2), _fit(_exp_remainder, -0.347, 0.347, degree)
+        r = x - k * math.log(2)
+        series = formulas.fit(_exp_remainder, -0.347, 0.347, degree)
     else:
-        r, series = x - k * _LN2_HIGH - k * _LN2_LOW, [1 / math.factorial(i) for i in range(2, 14)]
+        r = x - k * _LN2_HIGH - k * _LN2_LOW
+        series = [1 / math.factorial(i) for i in range(2, 14)]
     half = apply("bitcast", apply("shift_left", _bits(biased), info.nmant), dtype=x.dtype)
     return half, r, polynomial(r, [2, *(2 * c for c in series)])
 
@@ -64,7 +61,7 @@ def _exp(x: Node) -> Node:
 
 def _expm1(x: Node) -> Node:
     half, r, slope = _reduced(x, degree=4)  # Its result is smaller than exp's.
-    return select(apply("eq", x, 0), x, (half * (r * slope * 0.5) + (half - 0.5)) * 2)
+    return select(compare("eq", x, 0), x, (half * (r * slope * 0.5) + (half - 0.5)) * 2)
 
 
 def _tanh(x: Node) -> Node:
@@ -74,8 +71,9 @@ def _tanh(x: Node) -> Node:
 
 def _log(x: Node) -> Node:
     info = np.finfo(x.dtype)
-    k, m = powers.split_exponent(x)
-    s, terms = (m - 1) / (m + 1), 5 if x.dtype == FLOAT32 else 11
+    k, m = formulas.split_exponent(x)
+    s = (m - 1) / (m + 1)
+    terms = 5 if x.dtype == FLOAT32 else 11
     log = s * polynomial(s * s, [2 / (2 * i + 1) for i in range(terms)])
     log = k * math.log(2) + log
     special = select(x < 0, nodes.constant(np.nan, x.dtype), -np.inf)
@@ -96,7 +94,7 @@ def _scaled_erfc(t: float) -> float:
 def _erfc_of_positive(x: Node) -> Node:
     x = select(x > 10, 10, x)
     t = 1 / (x * 0.5 + 1)
-    return _exp(-(x * x)) * (t * polynomial(t - 0.5, _fit(_scaled_erfc, -0.34, 0.5, 9)))
+    return _exp(-(x * x)) * (t * polynomial(t - 0.5, formulas.fit(_scaled_erfc, -0.34, 0.5, 9)))
 
 
 def _erf_over_x(square: float) -> float:
@@ -105,7 +103,7 @@ def _erf_over_x(square: float) -> float:
 
 def _erf(x: Node) -> Node:
     far = 1 - _erfc_of_positive(abs(x))
-    near = x * polynomial(x * x, _fit(_erf_over_x, 0, 1, 6))
+    near = x * polynomial(x * x, formulas.fit(_erf_over_x, 0, 1, 6))
     return select(abs(x) < 1, near, select(x < 0, -far, far))
 
 
@@ -116,7 +114,7 @@ def _erfc(x: Node) -> Node:
 
 _ANY_WIDTH: dict[str, Callable[[Node], Node]] = {
     "exp": _exp,
-    "exp2": powers.exp2,
+    "exp2": formulas.exp2,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
@@ -126,8 +124,8 @@ _ANY_WIDTH: dict[str, Callable[[Node], Node]] = {
 _FORMULAS = {FLOAT32: _ANY_WIDTH | {"erf": _erf, "erfc": _erfc}, FLOAT64: _ANY_WIDTH}
 
 
-def has_formula(x: Node) -> bool:
-    return x.op in _FORMULAS.get(x.dtype, ())
+def has_formula(op: str, dtype: np.dtype) -> bool:
+    return op in _FORMULAS.get(dtype, ())
 
 
 @functools.cache

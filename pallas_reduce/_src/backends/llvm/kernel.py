@@ -1,81 +1,102 @@
-"""The function that runs one chunk of items.
-
-The number of rows, and the strides between them, reach it at run time in a table. So one piece of
-machine code serves every batch size.
-"""
+"""A planned CPU kernel, and the layout of its arrays that follows from the plan."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
-
-import jax
-import numpy as np
-from llvmlite import ir
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.llvm import columns, rows
-from pallas_reduce._src.backends.llvm.item import Coordinates, Item, View
-from pallas_reduce._src.backends.llvm.vectors import INDEX, POINTER, Builder, Value
-from pallas_reduce._src.plan.cpu import CpuPlan
-from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, squashed, strides
-from pallas_reduce._src.program import machine
-from pallas_reduce._src.program.graph import Graph, with_elementary_folds
+from pallas_reduce._src.backends.llvm.chunks import Chunks
+from pallas_reduce._src.ir import nodes, vocabulary
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.plan import Buffer
+from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, strides
+
+_CACHE_LINE = 64
+# Names a number that reaches the code at run time, such as ("count", dimension).
+SizeName = tuple[str] | tuple[str, int] | tuple[str, int, int]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    """Its buffers are the table, the operands, the results and the scratch memory.
+class CpuKernel:
+    """An item of work is a row, or some adjacent columns, or one piece of either.
 
-    With `per_piece`, scalar results have one value for each piece, along the plan's axis.
+    Its FFI call has these arrays: the run-time sizes, the operands, the buffers and scratch memory.
+
+    Attributes:
+      columns: how many an item holds, or 0 for rows along the last axis.
+      axis: the reduced dimension that pieces cut.
+      piece: their extent along it, or 0 if rows are whole.
+      boxes: how items are dealt out to the chunks that threads claim.
+      caches_rows: whether costly rows wait in the cache between sweeps, or are computed again.
+      per_piece: whether scalar results have one value for each piece, along `axis`.
     """
 
     problem: Problem
-    plan: CpuPlan
-    per_piece: bool = False
+    lanes: int
+    columns: int
+    axis: int
+    piece: int
+    boxes: Chunks
+    caches_rows: bool
+    per_piece: bool
+
+    reads = 1  # Later sweeps find an item in the cache.
+
+    @property
+    def schedule(self) -> str:
+        if self.piece:
+            return "split"
+        return "column" if self.columns else "row"
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.boxes.runs)
+
+    @property
+    def pieces(self) -> int:
+        return cdiv(self.problem.shape[self.axis], self.piece) if self.piece else 1
+
+    def __str__(self) -> str:
+        text = f"vectors of {self.lanes}, {self.chunks} chunks"
+        return f"{text}, {self.pieces} pieces" if self.pieces > 1 else text
 
     @functools.cached_property
-    def layers(self) -> list[Shape]:
-        """The shape of each operand and result. A summed result has several such layers."""
-        axis, results = self.plan.axis, self.problem.results
+    def shapes(self) -> list[Shape]:
+        """Of each operand and result. A summed result has several layers of its shape."""
+        results = [y.shape for y in self.problem.results]
         if self.per_piece:
-            results = tuple((*s[:axis], self.plan.pieces, *s[axis + 1 :]) for s in results)
-        return [*self.problem.operands, *results]
+            results = [(*s[: self.axis], self.pieces, *s[self.axis + 1 :]) for s in results]
+        return [*(x.shape for x in self.problem.operands), *results]
 
     @functools.cached_property
     def compensated(self) -> list[bool]:
         """For each result, whether each layer is followed by a layer of its rounding errors."""
-        outputs = zip(self.problem.graph.outputs, self.problem.summed, strict=True)
+        results = zip(self.problem.results, self.problem.summed, strict=True)
         return [
-            dtypes.is_float(y.dtype) and self.plan.boxes.is_too_long(summed, self.plan.lanes)
-            for y, summed in outputs
+            dtypes.is_float(y.dtype) and self.boxes.is_too_long(summed, self.lanes)
+            for y, summed in results
         ]
 
     @property
-    def results(self) -> list[jax.ShapeDtypeStruct]:
-        problem, types = self.problem, []
-        for j, shape in enumerate(self.layers[len(problem.operands) :]):
-            dtype = problem.graph.outputs[j].dtype
+    def buffers(self) -> list[Buffer]:
+        problem = self.problem
+        buffers = []
+        for j, shape in enumerate(self.shapes[len(problem.operands) :]):
+            dtype = problem.results[j].dtype
             if problem.summed[j]:
-                layers = self.plan.boxes.layers(shape) * (2 if self.compensated[j] else 1)
-                shape, dtype = (layers, *shape), dtypes.widen(dtype)
-            types.append(jax.ShapeDtypeStruct(shape, dtype))
-        return types
+                layers = self.boxes.layers(shape) * (2 if self.compensated[j] else 1)
+                buffers.append(Buffer((layers, *shape), dtypes.widen(dtype)))
+            else:
+                buffers.append(Buffer(shape, dtype))
+        return buffers
 
     @property
     def cuts(self) -> dict[int, int]:
-        """The dimensions that are cut into tiles or pieces, and the extent of those."""
-        extents = (len(self.problem.shape) - 1, self.plan.tile), (self.plan.axis, self.plan.piece)
+        """The dimensions that items cut, and an item's extent along each."""
+        extents = (len(self.problem.shape) - 1, self.columns), (self.axis, self.piece)
         return {d: extent for d, extent in extents if extent}
-
-    @property
-    def counted(self) -> list[int]:
-        """The dimensions along which items are counted, fastest first."""
-        return [*self.cuts, *self.outer]
 
     @property
     def inner(self) -> list[int]:
@@ -85,174 +106,50 @@ class Kernel:
     @property
     def outer(self) -> list[int]:
         """The others, fastest first. Those that share the largest operand find it in the cache."""
-        largest = max(self.layers, key=math.prod)
-        dims = (d for d in self.problem.kept if d not in self.inner)
+        largest = max(self.shapes, key=math.prod)
+        dims = (d for d in self.problem.batch_axes if d not in self.inner)
         return sorted(dims, key=lambda d: (largest[d] > 1, -d))
 
-    def graph(self, length: int) -> Graph:
-        return machine.for_registers(with_elementary_folds(self.problem.graph, length))
+    @property
+    def counted(self) -> list[int]:
+        """The dimensions along which items are counted, fastest first."""
+        return [*self.cuts, *self.outer]
 
     @functools.cached_property
-    def scratch_bytes(self) -> int:
-        """For one thread, in whole cache lines."""
-        problem, plan = self.problem, self.plan
-        length = problem.length // problem.shape[plan.axis] * plan.piece or problem.length
-        kept = (
-            0 if plan.tile or not plan.keeps else len(rows.kept_between_sweeps(self.graph(length)))
-        )
-        return cdiv(8 * kept * length, 64) * 64
-
-    def table(self, workers: int) -> dict[Any, int]:
-        """The handler reads the first two entries."""
-        table: dict[Any, int] = {"chunks": self.plan.chunks, "workers": workers}
-        table |= {("count", d): self.plan.boxes.counts[d] for d in self.counted}
-        table |= {("runs", d): self.plan.boxes.runs[d] for d in self.counted}
-        for i, shape in enumerate(self.layers):
-            table |= {("stride", i, d): strides(shape)[d] for d in self.outer}
-            table["layer", i] = math.prod(shape)
-        return table
+    def cached_rows(self) -> list[Node]:
+        """Costly rows that two sweeps need, such as softmax's exponentials."""
+        if self.columns or not self.caches_rows:
+            return []
+        graph = self.problem.graph
+        scalars = {x for x in graph.nodes if not x.is_row}
+        computed: set[Node] = set()
+        cached: dict[Node, None] = {}
+        for sweep in graph.sweeps:
+            reached = nodes.walk(sweep.values, scalars | computed)
+            cached.update((x, None) for x in reached if x in computed)
+            computed.update(
+                x for x in reached if x.is_row and not vocabulary.operation_of(x).is_cheap
+            )
+        return list(cached)
 
     @property
-    def key(self) -> Any:
-        """Equal for kernels with the same code."""
-        problem, plan = self.problem, self.plan
-        sizes = [(d, d in problem.axes, problem.shape[d]) for d in self.inner]
-        steps = [[strides(shape)[d] for d in self.inner] for shape in self.layers]
-        streamed = [shape == problem.shape for shape in self.layers]
-        cuts = streamed, plan.keeps, plan.lanes, plan.tile, plan.axis, plan.piece, self.per_piece
-        program = problem.graph.fingerprint, problem.graph.strictness
-        sums = problem.summed, self.compensated
-        return repr((program, sizes, steps, self.outer, cuts, sums))
+    def scratch_bytes(self) -> int:
+        """For one thread, in whole cache lines. Each cached value has room for 8 bytes."""
+        problem = self.problem
+        length = problem.length
+        if self.piece:
+            length = length // problem.shape[self.axis] * self.piece
+        return cdiv(8 * len(self.cached_rows) * length, _CACHE_LINE) * _CACHE_LINE
 
-
-def _variants(b: Builder, number: Value, size: int, step: int) -> list[tuple[Value, int]]:
-    """(condition, extent) for the whole parts of a dimension, and for its ragged last one."""
-    whole, rest = divmod(size, step)
-    tests = (("<", step, whole), (">=", rest, rest))
-    return [
-        (b.icmp_signed(test, number, INDEX(whole)), extent)
-        for test, extent, exists in tests
-        if exists
-    ]
-
-
-def _unravel(b: Builder, number: Value, sizes: Coordinates) -> Coordinates:
-    """The first of `sizes` counts fastest."""
-    digits = {}
-    for d in list(sizes)[:-1]:
-        digits[d] = b.urem(number, sizes[d])
-        number = b.udiv(number, sizes[d])
-    return digits | {d: number for d in list(sizes)[-1:]}
-
-
-def _all(b: Builder, tests: Iterable[Value]) -> Value:
-    return functools.reduce(b.and_, tests, ir.IntType(1)(1))
-
-
-class _Chunk:
-    """The code for one box of items. `bases` are the buffers after the table."""
-
-    def __init__(
-        self, kernel: Kernel, b: Builder, table: dict[Any, Value], bases: list[Value], number: Value
-    ) -> None:
-        self.kernel, self.b, self.table, self.bases = kernel, b, table, bases
-        self.run = _unravel(b, number, {d: table["runs", d] for d in kernel.counted})
-        self.first = {d: self._start_of(d, run) for d, run in self.run.items()}
-        self.sides = {
-            d: b.sub(self._start_of(d, b.add(run, INDEX(1))), self.first[d])
-            for d, run in self.run.items()
-        }
-
-    def _start_of(self, d: int, run: Value) -> Value:
-        return self.b.udiv(self.b.mul(run, self.table["count", d]), self.table["runs", d])
-
-    def _view(self, i: int, dtype: np.dtype, at: Coordinates) -> View:
-        """Buffer `i`, from the item's first element on."""
-        kernel, b, shape = self.kernel, self.b, self.kernel.layers[i]
-        steps, start = strides(shape), INDEX(0)
-        has_pieces = kernel.per_piece and i >= len(kernel.problem.operands)
-        for d, coordinate in at.items():
-            if d in kernel.cuts:
-                extent = 1 if has_pieces and d == kernel.plan.axis else kernel.cuts[d]
-                start = b.plus(start, coordinate, steps[d] * extent)
-            else:
-                start = b.plus(start, coordinate, self.table["stride", i, d])
-        inner = {d: steps[d] for d in kernel.inner}
-        return View(self.bases[i], start, inner, dtype, is_streamed=shape == kernel.problem.shape)
-
-    def _layered_dimensions(self, j: int) -> list[int]:
-        shape = self.kernel.problem.results[j]
-        return [d for d in self.kernel.counted if shape[d] == 1]
-
-    def _result_view(self, j: int, at: Coordinates) -> View:
-        kernel, b, i = self.kernel, self.b, len(self.kernel.problem.operands) + j
-        view = self._view(i, kernel.results[j].dtype, at)
-        if not kernel.problem.summed[j]:
-            return view
-        layer = INDEX(0)
-        for d in self._layered_dimensions(j):
-            layer = b.plus(self.run[d], layer, self.table["runs", d])
-        size = b.mul(self.table["layer", i], INDEX(view.dtype.itemsize))
-        is_compensated = kernel.compensated[j]
-        base = b.at(view.base, b.mul(b.mul(layer, size), INDEX(2 if is_compensated else 1)))
-        errors = b.at(base, size) if is_compensated else None
-        return dataclasses.replace(view, base=base, is_summed=True, errors=errors)
-
-    def _item(self, at: Coordinates, extents: dict[int, int]) -> Item:
-        kernel, problem, plan, b = self.kernel, self.kernel.problem, self.kernel.plan, self.b
-        graph = kernel.graph(math.prod(extents[d] for d in problem.axes))
-        views = [self._view(i, x.dtype, at) for i, x in enumerate(problem.graph.inputs)]
-        row_shape = squashed(problem.shape, problem.kept)
-        piece = at[plan.axis] if plan.piece else INDEX(0)
-        return Item(
-            b,
-            graph,
-            operands=dict(zip(graph.inputs, views, strict=True)),
-            results=[self._result_view(j, at) for j in range(len(graph.outputs))],
-            extents=extents,
-            row_shape=row_shape,
-            first_position=b.plus(0, piece, plan.piece * strides(row_shape)[plan.axis]),
-            lanes=plan.lanes,
-            writes_scalars=b.icmp_signed("==", INDEX(0) if kernel.per_piece else piece, INDEX(0)),
-            scratch=self.bases[-1] if plan.keeps else None,
-        )
-
-    def _emit_item(self, item: Item, within: Coordinates) -> None:
-        b = self.b
-        for j, view in enumerate(item.results):
-            if view.is_summed:  # The first item to reach a part of a layer clears it.
-                dims = self._layered_dimensions(j)
-                with b.if_then(_all(b, (b.icmp_signed("==", within[d], INDEX(0)) for d in dims))):
-                    item.clear(view)
-        (columns if self.kernel.plan.tile else rows).emit(item)
-
-    def emit(self) -> None:
-        kernel, b, shape = self.kernel, self.b, self.kernel.problem.shape
-        with b.loop(0, functools.reduce(b.mul, self.sides.values(), INDEX(1))) as number:
-            within = _unravel(b, number, self.sides)
-            at = {d: b.add(self.first[d], within[d]) for d in within}
-            variants = (_variants(b, at[d], shape[d], step) for d, step in kernel.cuts.items())
-            for parts in itertools.product(*variants):
-                extents = {d: shape[d] for d in kernel.inner}
-                extents |= {d: extent for d, (_, extent) in zip(kernel.cuts, parts, strict=True)}
-                with b.if_then(_all(b, (test for test, _ in parts))):
-                    self._emit_item(self._item(at, extents), within)
-
-
-def define_chunk(module: Any, kernel: Kernel) -> Any:
-    """Defines `chunk(buffers, chunk, worker)`."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    b, (buffers, chunk, worker) = Builder(function), function.args
-    entries, *bases = (
-        b.load(b.at(buffers, i, 8), typ=POINTER) for i in range(len(kernel.layers) + 2)
-    )
-    table = {
-        key: b.load(b.at(entries, i, 8), typ=INDEX, align=4)
-        for i, key in enumerate(kernel.table(0))
-    }
-    bases[-1] = b.at(bases[-1], b.mul(worker, INDEX(kernel.scratch_bytes)))
-    _Chunk(kernel, b, table, bases, chunk).emit()
-    b.ret_void()
-    return function
+    def sizes(self, workers: int) -> dict[SizeName, int]:
+        """What the code is told at run time. The handler reads the first two."""
+        sizes: dict[SizeName, int] = {("chunks",): self.chunks, ("workers",): workers}
+        for d in self.counted:
+            sizes["count", d] = self.boxes.counts[d]
+        for d in self.counted:
+            sizes["runs", d] = self.boxes.runs[d]
+        for i, shape in enumerate(self.shapes):
+            for d in self.outer:
+                sizes["stride", i, d] = strides(shape)[d]
+            sizes["layer", i] = math.prod(shape)
+        return sizes

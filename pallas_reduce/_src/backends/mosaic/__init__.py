@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax import Array
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import xla
-from pallas_reduce._src.backends.buffers import add_partials
-from pallas_reduce._src.backends.mosaic.buffers import result_buffers
-from pallas_reduce._src.plan.problem import Problem
-from pallas_reduce._src.plan.schedules import Finish, GpuPlan, Kernel
-from pallas_reduce._src.program import nodes
-from pallas_reduce._src.program.nodes import Node
+from pallas_reduce._src.backends import base
+from pallas_reduce._src.backends.mosaic import operations
+from pallas_reduce._src.backends.mosaic.planner import configure
+from pallas_reduce._src.backends.mosaic.planner.kernel import GpuKernel
+from pallas_reduce._src.passes.pipeline import Machine
+from pallas_reduce._src.plan.target import Target
 
 _OLDEST_JAX = (0, 11, 2)
 
@@ -24,38 +21,33 @@ def unavailable() -> str | None:
     return "Mosaic GPU needs jax 0.11.2 or later" if compat.JAX_VERSION < _OLDEST_JAX else None
 
 
-def _finish_atomically(
-    problem: Problem, kernel: Kernel, fields: Sequence[Node], known: dict[Node, Array]
-) -> list[Array]:
-    from pallas_reduce._src.backends.mosaic import launch
-
-    identities = [
-        jnp.full(buffer.shape, buffer.dtype.type(x.args[0].param.identity(x.dtype)[0]))
-        for x, buffer in zip(fields, result_buffers(kernel), strict=True)
-    ]
-    totals = launch.launch(kernel, [known[x] for x in kernel.problem.graph.inputs], identities)
-    labels = {
-        x: nodes.placeholder(("total", i), x.dtype, is_row=False) for i, x in enumerate(fields)
-    }
-    graph = problem.graph.rewritten(replace=labels)
-    graph = dataclasses.replace(graph, inputs=(*graph.inputs, *labels.values()))
-    states = [total.astype(x.dtype) for total, x in zip(totals, fields, strict=True)]
-    return xla.run(dataclasses.replace(problem, graph=graph), [*known.values(), *states])
+def _caveat(target: Target) -> str | None:
+    if not (target.gpu and target.doubt):
+        return None
+    return (
+        f"this program's mosaic kernels are tied to {target.gpu.architecture} ({target.gpu.name})."
+        " Compiling them for another architecture aborts the process. The 'auto' back end gives a"
+        " program that runs on any GPU."
+    )
 
 
-def _run_kernel(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+def _emit(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
     # Importing Pallas takes a second, which only a program that lowers for a GPU should pay.
-    from pallas_reduce._src.backends.mosaic import launch
+    from pallas_reduce._src.backends.mosaic.emitter import launch
 
-    return add_partials(kernel.problem, launch.launch(kernel, operands))
+    return launch.launch(kernel, operands)
 
 
-def run(problem: Problem, operands: Sequence[Array], plan: GpuPlan) -> list[Array]:
-    """The results' values in row-major order, in any shape."""
-    known = dict(zip(problem.graph.inputs, operands, strict=True))
-    for kernel, defines in zip(plan.kernels, plan.defines, strict=True):
-        if kernel.finish is Finish.ATOMIC:
-            return _finish_atomically(problem, kernel, defines, known)
-        results = _run_kernel(kernel, [known[x] for x in kernel.problem.graph.inputs])
-        known.update(zip(defines, results, strict=False))
-    return results
+BACKEND = base.Backend(
+    name="mosaic",
+    platforms=("cuda",),
+    needs="an NVIDIA GPU",
+    machine=Machine(operations.has, merges_tiles=True, has_registers=True),
+    configure=configure.configure,
+    emit=_emit,
+    options=configure.OPTIONS,
+    unavailable=unavailable,
+    unsuited=lambda target: base.older_than_ampere(target) or target.obstacle,
+    caveat=_caveat,
+    has_atomics=True,
+)

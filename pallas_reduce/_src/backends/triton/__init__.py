@@ -1,6 +1,6 @@
 """The Triton back end, for AMD GPUs and for jax 0.10.
 
-JAX has deprecated Pallas-Triton. All that depends on it is in this folder, and only `kernel.py`
+jax 0.12.2 has no Pallas-Triton. All that depends on it is in this folder, and only `emitter.py`
 imports it.
 """
 
@@ -12,58 +12,61 @@ from collections.abc import Sequence
 from jax import Array
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import pieces
-from pallas_reduce._src.backends.buffers import add_partials
-from pallas_reduce._src.backends.triton.plan import TritonPlan, plan_for_triton
-from pallas_reduce._src.plan.problem import Problem
-from pallas_reduce._src.program.graph import Graph
+from pallas_reduce._src.backends import base
+from pallas_reduce._src.backends.triton import planner
+from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.passes.pipeline import Machine
 
-# Pallas-Triton has no lowering for these.
-_MISSING = frozenset({"erf", "erfc", "round_even"})
+_FOR_BOOLS = frozenset({"and", "or", "xor"})
+_FOR_NUMBERS = vocabulary.COMPARISONS | {"add", "sub", "mul", "div", "rem", "max", "min"}
+_FOR_INTEGERS = _FOR_BOOLS | _FOR_NUMBERS | vocabulary.SHIFTS
+_FOR_FLOATS = _FOR_NUMBERS | frozenset(
+    """abs acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh exp exp2 expm1 floor log log1p
+    neg pow rsqrt sin sinh sqrt tan tanh""".split()
+)
 # Offsets have 32 bits. This leaves room for a tile's padding.
 _MOST_ELEMENTS = 2**31 - 2**24
+
+
+def _has(x: Node) -> bool:
+    dtype = x.args[0].dtype
+    if dtype == dtypes.FLOAT64 and x.op == "rem":  # It is not exact for large quotients.
+        return False
+    if dtypes.is_float(dtype):
+        return x.op in _FOR_FLOATS
+    return x.op in (_FOR_BOOLS if dtype == dtypes.BOOL else _FOR_INTEGERS)
 
 
 @functools.cache
 def unavailable() -> str | None:
     try:
-        from pallas_reduce._src.backends.triton import kernel  # noqa: F401
+        from pallas_reduce._src.backends.triton import emitter  # noqa: F401
     except ImportError:
         return "this version of JAX has no Pallas-Triton"
     return None
 
 
-def objection(graph: Graph, size: int) -> str | None:
-    if size > _MOST_ELEMENTS:
-        return "its 32-bit offsets cannot address so many elements"
-    for x in graph.nodes:
-        if x.op == "rem" and x.dtype == dtypes.FLOAT64:
-            return "its remainder of float64 values is not exact"
-        if x.op in _MISSING or dtypes.bits(x.dtype) < 8:
-            return f"it has no '{x.op}' of {x.dtype.name} values"
-    return None
+def _too_large(size: int) -> str | None:
+    return "its 32-bit offsets cannot address so many elements" if size > _MOST_ELEMENTS else None
 
 
-def _run_kernel(
-    problem: Problem,
-    operands: Sequence[Array],
-    plan: TritonPlan | None = None,
-    *,
-    per_piece: bool = False,
-) -> list[Array]:
-    from pallas_reduce._src.backends.triton import kernel
+def _emit(kernel: planner.TritonKernel, operands: Sequence[Array]) -> list[Array]:
+    from pallas_reduce._src.backends.triton import emitter
 
-    planned = kernel.Kernel(problem, plan or plan_for_triton(problem, {}), per_piece)
-    return add_partials(problem, kernel.launch(planned, operands))
+    return emitter.launch(kernel, operands)
 
 
-def _plan_and_run(problem: Problem, operands: Sequence[Array]) -> list[Array]:
-    return run(problem, operands, plan_for_triton(problem, {}))
-
-
-def run(problem: Problem, operands: Sequence[Array], plan: TritonPlan) -> list[Array]:
-    if not plan.piece or not problem.graph.stages:
-        return _run_kernel(problem, operands, plan)
-    partial = functools.partial(_run_kernel, plan=plan, per_piece=True)
-    merge = functools.partial(pieces.run_collapsed, _plan_and_run)
-    return pieces.run_in_pieces(problem, operands, partial, merge, _run_kernel)
+BACKEND = base.Backend(
+    name="triton",
+    platforms=("cuda", "rocm"),
+    needs="a GPU",
+    machine=Machine(_has, merges_tiles=True, has_registers=True, fuses_by_itself=True),
+    configure=planner.configure,
+    emit=_emit,
+    dtypes=base.KERNEL_DTYPES - {"int4", "uint4"},
+    options=planner.OPTIONS,
+    unavailable=unavailable,
+    unsuited=lambda target: base.not_exportable(target) or base.older_than_ampere(target),
+    too_large=_too_large,
+)

@@ -8,23 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends import xla
-from pallas_reduce._src.program import monoids, nodes, strictness
-from pallas_reduce._src.program.graph import Graph
-from pallas_reduce._src.program.nodes import Node
+from pallas_reduce._src.backends.xla import arrays
+from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.nodes import Node
 
 Environment = dict[Node, Array]
-
-
-def with_settled_values(graph: Graph) -> Graph:
-    """Triton fuses products into sums by itself, which a strict graph must not allow."""
-    exposed = strictness.exposed(graph)
-
-    def settle(x: Node, args: list[Node]) -> Node:
-        new = nodes.rebuild(x, args)
-        return nodes.apply("settle", new) if x in exposed else new
-
-    return graph.rewritten(settle)
 
 
 def constant(x: Node, shape: tuple[int, ...]) -> Array:
@@ -37,7 +25,7 @@ def _combine(op: str, a: Array, b: Array) -> Array:
     if op in ("max", "min") and dtypes.is_float(a.dtype):
         # Triton's own would drop a NaN.
         return jnp.where(a != a, a, jnp.where(b != b, b, getattr(lax, op)(a, b)))
-    return xla.elementwise(op, a, b)
+    return arrays.elementwise(op, a, b)
 
 
 def _reduce(monoid: monoids.Monoid, x: Array) -> Array:
@@ -50,8 +38,8 @@ def _reduce(monoid: monoids.Monoid, x: Array) -> Array:
     if x.dtype == bool:  # Nor have `all` and `any`.
         return _reduce(monoids.MIN if combine == "and" else monoids.MAX, x.astype("int32")) != 0
     if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):
-        return xla.float_extreme(x, combine, (1,))[:, None]
-    return xla.REDUCERS[combine](x, (1,))[:, None]
+        return arrays.float_extreme(x, combine, (1,))[:, None]
+    return arrays.REDUCERS[combine](x, (1,))[:, None]
 
 
 def _elementwise(x: Node, args: Sequence[Array]) -> Array:
@@ -65,12 +53,12 @@ def _elementwise(x: Node, args: Sequence[Array]) -> Array:
         case "bitcast":
             return lax.bitcast_convert_type(args[0], x.dtype)
         case "settle":
-            return xla.settled(args[0])
+            return arrays.settled(args[0])
         case "max" | "min":
             return _combine(x.op, *args)
         case "neg":  # Triton subtracts from zero, which loses the sign of a zero.
             return args[0] * -1
-    return xla.elementwise(x.op, *args)
+    return arrays.elementwise(x.op, *args)
 
 
 def evaluate(roots: Sequence[Node], env: Environment, shape: tuple[int, ...]) -> list[Array]:

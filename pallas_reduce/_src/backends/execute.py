@@ -1,0 +1,81 @@
+"""The one executor: from a plan to JAX operations, while a call is lowered."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.backends import choice, planning
+from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK
+from pallas_reduce._src.ir.graph import Output
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.plan import Kernel, Launch, Plan
+from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.target import Target
+
+# One kernel. JAX lowers equal equations once, so equal kernels are written once in a program. It
+# also hides a kernel's references, which `custom_partitioning` would refuse as effects.
+_launch_p = Primitive("row_kernel")
+_launch_p.multiple_results = True
+
+
+@_launch_p.def_abstract_eval
+def _buffer_types(*_: compat.Aval, backend: str, kernel: Kernel) -> list[compat.Aval]:
+    return [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.buffers]
+
+
+def _emit(*operands: Array, backend: str, kernel: Kernel) -> list[Array]:
+    with compat.unchecked_types():
+        return BACKENDS[backend].emit(kernel, operands)
+
+
+mlir.register_lowering(_launch_p, mlir.lower_fun(_emit, multiple_results=True))
+
+
+def _launch(launch: Launch, arrays: Sequence[Array]) -> list[Array]:
+    accesses = zip(launch.arguments, launch.kernel.problem.operands, strict=True)
+    operands = [arrays[number].reshape(access.shape) for number, access in accesses]
+    if launch.backend == FALLBACK.name:  # Its shapes may be symbolic, and it is no kernel.
+        return FALLBACK.emit(launch.kernel, operands)
+    return _launch_p.bind(*operands, backend=launch.backend, kernel=launch.kernel)
+
+
+def _on_a_boundary(array: Array, value: Node | Output, target: Target) -> Array:
+    """The barrier makes XLA copy a slice, in place of handing a GPU kernel its address."""
+    is_safe = target.platform == "cpu" or value in target.aligned
+    return array if is_safe else lax.optimization_barrier(array)
+
+
+def _run_launches(plan: Plan, operands: Sequence[Array]) -> list[Array]:
+    arrays = list(operands)
+    for launch in plan.launches:
+        arrays += _launch(launch, arrays)
+    results = zip(plan.results, plan.problem.results, strict=True)
+    return [arrays[number].reshape(access.shape) for number, access in results]
+
+
+def execute(plan: Plan, target: Target, operands: Sequence[Array]) -> list[Array]:
+    if plan.backend == FALLBACK.name:
+        return _run_launches(plan, operands)
+    graph = plan.problem.graph
+    operands = [_on_a_boundary(*pair, target) for pair in zip(operands, graph.inputs, strict=True)]
+    results = _run_launches(plan, operands)
+    return [_on_a_boundary(*pair, target) for pair in zip(results, graph.outputs, strict=True)]
+
+
+def run_without_kernels(problem: Problem, operands: Sequence[Array]) -> list[Array]:
+    return _run_launches(planning.make_plan(FALLBACK, problem), operands)
+
+
+def run(problem: Problem, operands: Sequence[Array], requested: str, target: Target) -> list[Array]:
+    """Chooses a back end, and runs its plan."""
+    plan = choice.choose(problem, requested, target).plan
+    if caveat := BACKENDS[plan.backend].caveat(target):
+        warnings.warn(f"pallas_reduce: {caveat}", stacklevel=2)
+    return execute(plan, target, operands)

@@ -1,0 +1,24 @@
+"""The arrays that a GPU kernel writes, which are not always the results themselves."""
+
+from __future__ import annotations
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.plan.plan import Buffer
+from pallas_reduce._src.plan.problem import Problem, with_ones
+
+
+def result_buffers(problem: Problem, layers: int, pieces: int) -> list[Buffer]:
+    """Summed results stay wide, and summed rows have `layers` of partial sums in front.
+
+    Scalars have `pieces` values along the row's last axis.
+    """
+    buffers = []
+    for result, summed in zip(problem.results, problem.summed, strict=True):
+        shape = problem.shape if result.is_row else with_ones(problem.shape, problem.axes)
+        if result.is_row and summed:
+            shape = (layers, *with_ones(shape, problem.looped))
+        elif pieces > 1:
+            axis = problem.axes[-1]
+            shape = (*shape[:axis], pieces, *shape[axis + 1 :])
+        buffers.append(Buffer(shape, dtypes.widen_float(result.dtype) if summed else result.dtype))
+    return buffers

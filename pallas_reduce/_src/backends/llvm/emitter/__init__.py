@@ -1,0 +1,1 @@
+"""From a planned CPU kernel to LLVM IR."""

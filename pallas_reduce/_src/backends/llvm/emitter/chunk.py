@@ -1,0 +1,171 @@
+"""The function that runs one chunk of items.
+
+The number of rows, and the strides between them, reach it at run time. So one piece of
+machine code serves every batch size.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+from llvmlite import ir
+
+from pallas_reduce._src.backends.llvm.emitter import columns, rows
+from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, Builder, Value
+from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
+from pallas_reduce._src.plan.problem import strides, with_ones
+
+
+def _variants(b: Builder, number: Value, size: int, extent: int) -> list[tuple[Value, int]]:
+    """(condition, extent) for the whole parts of a dimension, and for its ragged last one."""
+    whole, rest = divmod(size, extent)
+    tests = (("<", extent, whole), (">=", rest, rest))
+    return [
+        (b.icmp_signed(test, number, INDEX(whole)), length)
+        for test, length, exists in tests
+        if exists
+    ]
+
+
+def _unravel(b: Builder, number: Value, sizes: Coordinates) -> Coordinates:
+    """The first of `sizes` counts fastest."""
+    digits = {}
+    for d in list(sizes)[:-1]:
+        digits[d] = b.urem(number, sizes[d])
+        number = b.udiv(number, sizes[d])
+    return digits | {d: number for d in list(sizes)[-1:]}
+
+
+def _all(b: Builder, tests: Iterable[Value]) -> Value:
+    return functools.reduce(b.and_, tests, ir.IntType(1)(1))
+
+
+class _Chunk:
+    """The code for one box of items. `bases` are the arrays after the sizes."""
+
+    def __init__(
+        self,
+        kernel: CpuKernel,
+        b: Builder,
+        sizes: dict[SizeName, Value],
+        bases: list[Value],
+        number: Value,
+    ) -> None:
+        self.kernel = kernel
+        self.b = b
+        self.sizes = sizes
+        self.bases = bases
+        self.run = _unravel(b, number, {d: sizes["runs", d] for d in kernel.counted})
+        self.first = {d: self._start_of(d, run) for d, run in self.run.items()}
+        self.sides = {
+            d: b.sub(self._start_of(d, b.add(run, INDEX(1))), self.first[d])
+            for d, run in self.run.items()
+        }
+
+    def _start_of(self, d: int, run: Value) -> Value:
+        return self.b.udiv(self.b.mul(run, self.sizes["count", d]), self.sizes["runs", d])
+
+    def _view(self, i: int, dtype: np.dtype, at: Coordinates) -> View:
+        """Buffer `i`, from the item's first element on."""
+        kernel = self.kernel
+        b = self.b
+        shape = self.kernel.shapes[i]
+        apart = strides(shape)
+        start = INDEX(0)
+        has_pieces = kernel.per_piece and i >= len(kernel.problem.operands)
+        for d, coordinate in at.items():
+            if d in kernel.cuts:
+                extent = 1 if has_pieces and d == kernel.axis else kernel.cuts[d]
+                start = b.plus(start, coordinate, apart[d] * extent)
+            else:
+                start = b.plus(start, coordinate, self.sizes["stride", i, d])
+        inner = {d: apart[d] for d in kernel.inner}
+        return View(self.bases[i], start, inner, dtype, is_streamed=shape == kernel.problem.shape)
+
+    def _layered_dimensions(self, j: int) -> list[int]:
+        shape = self.kernel.problem.results[j].shape
+        return [d for d in self.kernel.counted if shape[d] == 1]
+
+    def _result_view(self, j: int, at: Coordinates) -> View:
+        kernel = self.kernel
+        b = self.b
+        i = len(self.kernel.problem.operands) + j
+        view = self._view(i, kernel.buffers[j].dtype, at)
+        if not kernel.problem.summed[j]:
+            return view
+        layer = INDEX(0)
+        for d in self._layered_dimensions(j):
+            layer = b.plus(self.run[d], layer, self.sizes["runs", d])
+        size = b.mul(self.sizes["layer", i], INDEX(view.dtype.itemsize))
+        is_compensated = kernel.compensated[j]
+        base = b.at(view.base, b.mul(b.mul(layer, size), INDEX(2 if is_compensated else 1)))
+        errors = b.at(base, size) if is_compensated else None
+        return dataclasses.replace(view, base=base, is_summed=True, errors=errors)
+
+    def _item(self, at: Coordinates, extents: dict[int, int]) -> Item:
+        kernel = self.kernel
+        problem = self.kernel.problem
+        b = self.b
+        row_shape = with_ones(problem.shape, problem.batch_axes)
+        piece = at[kernel.axis] if kernel.piece else INDEX(0)
+        return Item(
+            b,
+            problem.graph,
+            operands={x.node: self._view(i, x.dtype, at) for i, x in enumerate(problem.operands)},
+            results=[self._result_view(j, at) for j in range(len(problem.results))],
+            extents=extents,
+            row_shape=row_shape,
+            first_position=b.plus(0, piece, kernel.piece * strides(row_shape)[kernel.axis]),
+            lanes=kernel.lanes,
+            writes_scalars=b.icmp_signed("==", INDEX(0) if kernel.per_piece else piece, INDEX(0)),
+            scratch=self.bases[-1],
+            cached_rows=kernel.cached_rows,
+        )
+
+    def _emit_item(self, item: Item, within: Coordinates) -> None:
+        b = self.b
+        for j, view in enumerate(item.results):
+            if view.is_summed:  # The first item to reach a part of a layer clears it.
+                dims = self._layered_dimensions(j)
+                with b.if_then(_all(b, (b.icmp_signed("==", within[d], INDEX(0)) for d in dims))):
+                    item.clear(view)
+        (columns if self.kernel.columns else rows).emit(item)
+
+    def emit(self) -> None:
+        kernel = self.kernel
+        b = self.b
+        shape = self.kernel.problem.shape
+        with b.loop(0, functools.reduce(b.mul, self.sides.values(), INDEX(1))) as number:
+            within = _unravel(b, number, self.sides)
+            at = {d: b.add(self.first[d], within[d]) for d in within}
+            variants = (_variants(b, at[d], shape[d], cut) for d, cut in kernel.cuts.items())
+            for parts in itertools.product(*variants):
+                extents = {d: shape[d] for d in kernel.inner}
+                extents |= {d: extent for d, (_, extent) in zip(kernel.cuts, parts, strict=True)}
+                with b.if_then(_all(b, (test for test, _ in parts))):
+                    self._emit_item(self._item(at, extents), within)
+
+
+def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
+    """Defines `chunk(buffers, chunk, worker)`."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    b = Builder(function)
+    (buffers, chunk, worker) = function.args
+    entries, *bases = (
+        b.load(b.at(buffers, i, 8), typ=POINTER) for i in range(len(kernel.shapes) + 2)
+    )
+    sizes = {
+        key: b.load(b.at(entries, i, 8), typ=INDEX, align=4)
+        for i, key in enumerate(kernel.sizes(0))
+    }
+    bases[-1] = b.at(bases[-1], b.mul(worker, INDEX(kernel.scratch_bytes)))
+    _Chunk(kernel, b, sizes, bases, chunk).emit()
+    b.ret_void()
+    return function

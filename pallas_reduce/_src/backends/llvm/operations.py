@@ -1,0 +1,68 @@
+"""The operations that this back end has. The emitter reads the same tables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.base import ByKind, instruction
+from pallas_reduce._src.backends.llvm import functions
+from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir.graph import Graph
+from pallas_reduce._src.ir.nodes import Node
+
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# Methods of llvmlite's builder.
+INSTRUCTIONS = {
+    "add": ByKind("fadd", "add", "add"),
+    "sub": ByKind("fsub", "sub", "sub"),
+    "mul": ByKind("fmul", "mul", "mul"),
+    "div": ByKind("fdiv", "sdiv", "udiv"),
+    "rem": ByKind("frem", "srem", "urem"),
+    "neg": ByKind("fneg"),
+    "and": ByKind.bitwise("and_"),
+    "or": ByKind.bitwise("or_"),
+    "xor": ByKind.bitwise("xor"),
+    "shift_left": ByKind.bitwise("shl"),
+    "shift_right_logical": ByKind.bitwise("lshr"),
+    "shift_right_arithmetic": ByKind.bitwise("ashr"),
+}
+INTRINSICS = {
+    "max": ByKind("maximum", "smax", "umax"),
+    "min": ByKind("minimum", "smin", "umin"),
+    "abs": ByKind("fabs"),
+    "sqrt": ByKind("sqrt"),
+    "floor": ByKind("floor"),
+    "ceil": ByKind("ceil"),
+    "round_even": ByKind("rint"),
+}
+# These are called once for each lane. A name that the C library lacks would crash the process.
+C_LIBRARY = frozenset(
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc pow sin sinh tan".split()
+)
+
+
+def _has_vector_code(op: str, dtype: np.dtype) -> bool:
+    if op in COMPARISONS:
+        return dtype != dtypes.BOOL
+    is_built_in = instruction(INSTRUCTIONS | INTRINSICS, op, dtype) is not None
+    return is_built_in or functions.has_formula(op, dtype)
+
+
+def _calls_the_c_library(op: str, dtype: np.dtype) -> bool:
+    """LLVM does that by itself for a float remainder."""
+    is_there = op == "rem" or op in C_LIBRARY
+    return is_there and dtypes.is_float(dtype) and not functions.has_formula(op, dtype)
+
+
+def has(x: Node) -> bool:
+    dtype = x.args[0].dtype
+    return _has_vector_code(x.op, dtype) or _calls_the_c_library(x.op, dtype)
+
+
+def why_slow(graph: Graph) -> str | None:
+    for x in graph.nodes:
+        is_computed_row = x.is_row and not vocabulary.operation_of(x).is_structural
+        if is_computed_row and _calls_the_c_library(x.op, x.dtype):
+            return f"'{x.op}' has no vector code"
+    return None

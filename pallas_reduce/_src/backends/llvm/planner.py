@@ -1,0 +1,116 @@
+"""The CPU planner: vector widths, pieces and chunks.
+
+What fixes the order of a reduction depends on the program and the row alone. How rows are dealt
+out depends on the shape alone, and never on the number of threads.
+"""
+
+from __future__ import annotations
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.base import Request, Split
+from pallas_reduce._src.backends.llvm import chunks
+from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.plan.plan import Role
+from pallas_reduce._src.plan.problem import Problem, Shape, next_power_of_two, with_ones
+from pallas_reduce._src.plan.tuning_files import Options
+
+# Several registers wide on any host, which is all the unrolling that the loops need.
+_LANES = 32
+_LANES_WITH_MANY_FOLDS = 16
+# A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
+_LONGEST_ROW = 2**17
+_ROW_PIECE = 2**15
+# Columns are folded side by side, with their states on the stack. Their sums are not blocked, so
+# this length also bounds the rounding error.
+_LONGEST_COLUMN = 256
+_COLUMN_PIECE = 64
+_MOST_COLUMNS = 2048
+_STACK_BYTES = 2**18
+# Handing work to another thread costs about as much as this many elements.
+_CHUNK_ELEMENTS = 2**16
+# `lanes` is the unroll factor, `chunk` is in elements, and `keep` is `CpuKernel.caches_rows`.
+OPTIONS: Options = {
+    "lanes": (16, 32, 64, 8),
+    "chunk": (2**18, 2**14, 2**20, 2**16, 2**22),
+    "keep": (False, True),
+}
+
+
+def _is_plain_column_sum(problem: Problem) -> bool:
+    """One sum down long float32 columns, applied back to them: a kernel has nothing to save."""
+    graph = problem.graph
+    folds = [x.param for stage in graph.stages for x in stage]
+    is_plain = all(x.dtype == dtypes.FLOAT32 and x.op != "exp" for x in graph.nodes if x.is_row)
+    is_long = problem.is_columnar and problem.length > _LONGEST_COLUMN
+    is_applied_back = folds == [monoids.SUM] and bool(graph.reread)
+    return is_long and is_plain and is_applied_back and not graph.is_backward
+
+
+def why_slow(problem: Problem) -> str | None:
+    if problem.is_float32_dot:
+        return "it reads several rows of a float32 dot product at once"
+    if _is_plain_column_sum(problem):
+        return "both would read these long float32 columns twice"
+    return None
+
+
+def _columns(problem: Problem) -> int:
+    """How many adjacent columns an item holds, or 0 for rows along the last axis."""
+    if not problem.is_columnar:
+        return 0
+    scalars = (x for x in problem.graph.nodes if not x.is_row and not x.is_constant)
+    state_bytes = sum(x.dtype.itemsize for x in scalars)
+    fitting = next_power_of_two(_STACK_BYTES // 4 // (state_bytes + 4))
+    return min(problem.shape[-1], _MOST_COLUMNS, fitting)
+
+
+def _default_lanes(problem: Problem) -> int:
+    graph = problem.graph
+    is_crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
+    return _LANES_WITH_MANY_FOLDS if is_crowded or problem.is_columnar else _LANES
+
+
+def _piece(problem: Problem, axis: int) -> int:
+    """A piece's extent along `axis`, or 0 if the row is short enough to stay whole."""
+    longest = _LONGEST_COLUMN if problem.is_columnar else _LONGEST_ROW
+    if problem.length <= longest:
+        return 0
+    wanted = _ROW_PIECE
+    if problem.is_columnar:  # Where nothing is read twice, a piece need not fit the cache.
+        wanted = longest if len(problem.graph.sweeps) == 1 else _COLUMN_PIECE
+    piece = max(wanted * problem.shape[axis] // problem.length, 1)
+    is_last_axis = axis == len(problem.shape) - 1
+    if is_last_axis and any(dtypes.bits(x.dtype) < 8 for x in problem.operands):
+        piece += piece % 2  # Two values share a byte, and a piece must start at one.
+    return piece
+
+
+def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
+    extents = list(with_ones(problem.shape, problem.batch_axes))
+    if columns:
+        extents[-1] = columns
+    if piece:
+        extents[axis] = piece
+    return tuple(extents)
+
+
+def configure(request: Request) -> CpuKernel | Split:
+    problem = request.problem
+    settings = request.settings
+    axis = max(problem.axes, key=problem.shape.__getitem__, default=0)
+    piece = _piece(problem, axis)
+    per_piece = request.role is Role.PARTIAL
+    if piece and problem.graph.stages and not per_piece:
+        if settings:
+            raise ValueError("the kernels of a split row have no settings")
+        return Split(piece)
+
+    columns = _columns(problem)
+    lanes = settings.get("lanes", _default_lanes(problem))
+    lanes = min(lanes, next_power_of_two(columns or problem.shape[-1]))
+    item = _item(problem, columns, axis, piece)
+    boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
+    has_a_choice = len(problem.graph.sweeps) > 1 and not columns
+    caches_rows = settings.get("keep", True) or not has_a_choice
+    return CpuKernel(problem, lanes, columns, axis, piece, boxes, caches_rows, per_piece)

@@ -1,0 +1,1 @@
+"""Compiling LLVM IR in this process, and calling it through XLA's FFI."""

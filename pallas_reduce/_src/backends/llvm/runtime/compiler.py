@@ -1,0 +1,93 @@
+"""From a kernel to LLVM IR, and from IR to machine code in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import platform
+
+from llvmlite import binding, ir
+
+from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
+from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.backends.llvm.runtime import handler
+
+_serial = itertools.count()
+
+
+@functools.cache
+def _host() -> tuple[str, str]:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def check_host() -> None:
+    """Raises if this process cannot run generated code."""
+    if platform.system() not in ("Linux", "Darwin"):
+        raise RuntimeError(f"{platform.system()} is not supported")
+    needed = {"+avx2", "+fma", "+f16c"} <= set(_host()[1].split(","))
+    if not needed and platform.machine() not in ("aarch64", "arm64"):
+        raise RuntimeError("the processor has neither AVX2 nor NEON")
+    binding.check_jit_execution()
+
+
+def target_machine(
+    triple: str | None = None, cpu: str = "", features: str = ""
+) -> binding.TargetMachine:
+    if triple is None:
+        triple = binding.get_process_triple()
+        (cpu, features) = _host()
+    # LLVM would otherwise prefer half of an AVX-512 register.
+    if "x86" in triple:
+        features += ",-prefer-256-bit"
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(cpu=cpu, features=features.lstrip(","), jit=True)
+
+
+def build(kernel: CpuKernel) -> ir.Module:
+    module = ir.Module()
+    operands = len(kernel.problem.operands) + 1
+    results = len(kernel.problem.results) + 1
+    handler.define_handler(module, define_chunk(module, kernel), operands, results)
+    return module
+
+
+def optimized(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    # In a context of its own, since LLVM keeps types and constants for as long as that lives.
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite never frees a pass manager, which holds 50 KB: a base class hides the method for it.
+    with contextlib.suppress(AttributeError):
+        binding.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
+    return module
+
+
+@functools.cache
+def _engine() -> tuple[binding.ExecutionEngine, binding.TargetMachine]:
+    """One engine holds all code. An engine and a target machine take about 1 MB."""
+    machine = target_machine()
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine), machine
+
+
+def load(text: str) -> int:
+    """Compiles a module, and returns the address of its handler. It is not safe for threads.
+
+    The code stays for good, since a late worker thread may outlive any call.
+    """
+    engine, machine = _engine()
+    module = optimized(text, machine)
+    symbol = f"pallas_reduce_{next(_serial)}"
+    module.get_function(handler.NAME).name = symbol
+    engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
+    engine.finalize_object()
+    return engine.get_function_address(symbol)

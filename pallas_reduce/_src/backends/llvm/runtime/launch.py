@@ -1,0 +1,30 @@
+"""Running one planned kernel as an FFI call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.backends.llvm.runtime import registry
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def launch(kernel: CpuKernel, operands: Sequence[Array]) -> list[Array]:
+    workers = min(kernel.chunks, cores())
+    # As pairs of 32-bit words, since JAX may be without 64-bit types.
+    sizes = np.array(list(kernel.sizes(workers).values()), np.int64).view(np.int32)
+    types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.buffers]
+    scratch = jax.ShapeDtypeStruct((workers * kernel.scratch_bytes,), np.uint8)
+    aliases = {i + 1: j for i, j in kernel.problem.in_place.items()}
+    call = jax.ffi.ffi_call(registry.TARGET, [*types, scratch], input_output_aliases=aliases)
+    return list(call(sizes, *operands, **registry.attributes_of(kernel)))[:-1]

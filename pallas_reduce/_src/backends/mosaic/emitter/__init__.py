@@ -1,0 +1,1 @@
+"""From a planned GPU kernel to the code of one thread."""

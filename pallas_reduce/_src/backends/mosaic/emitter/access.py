@@ -1,0 +1,163 @@
+"""Reading and writing a tile of an array in global memory, whatever its strides and alignment."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Mapping
+
+import numpy as np
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.mosaic.emitter import instructions, odd_rows, words
+from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Thread, Tile, VectorPlace
+from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
+from pallas_reduce._src.backends.mosaic.emitter.values import Value, convert
+from pallas_reduce._src.backends.mosaic.emitter.words import Words
+from pallas_reduce._src.plan.problem import Shape, strides
+
+# A tile's words, by the distance from the bundle's first row, and then by place.
+Packets = dict[int, list[Words]]
+# One element of those: (distance, place, index in the vector).
+Cell = tuple[int, int, int]
+
+
+class Mode(enum.Enum):
+    VECTOR = "an aligned vector"
+    SINGLE = "one element that stands for the whole vector"
+    ODD = "a vector of a row that may start anywhere"
+    SCATTERED = "elements one by one"
+
+
+class GlobalArray:
+    """An array as one thread sees it.
+
+    `shape` has the problem's rank. If `layer` is given, the array holds several layers of that
+    shape, `layer_stride` elements apart, and the thread uses that one.
+    """
+
+    def __init__(
+        self,
+        thread: Thread,
+        address: Address,
+        shape: Shape,
+        dtype: np.dtype,
+        *,
+        is_row: bool,
+        layer: Value | None = None,
+        layer_stride: int = 0,
+    ) -> None:
+        kernel = thread.kernel
+        problem = thread.kernel.problem
+        self.thread = thread
+        self.address = address
+        self.dtype = dtype
+        self.bits = dtypes.bits(dtype)
+        self.strides = strides(shape)
+        self.start = thread.index(0) if layer is None else layer * layer_stride
+        self.runs: list[tuple[int, int]] = []  # (size, stride) along the row, innermost first.
+        for d in reversed(problem.axes if is_row else ()):
+            if self.runs and self.strides[d] == operator.mul(*self.runs[-1]):
+                self.runs[-1] = self.runs[-1][0] * problem.shape[d], self.runs[-1][1]
+            else:
+                self.runs.append((problem.shape[d], self.strides[d]))
+
+        size, stride = self.runs[0] if self.runs else (kernel.vector, 0)
+        if problem.is_columnar:
+            self.mode = Mode.VECTOR if self.strides[-1] else Mode.SINGLE
+        elif size % kernel.vector == 0:
+            self.mode = Mode.VECTOR if stride else Mode.SINGLE
+        else:
+            self.mode = Mode.ODD if self.runs == [(problem.length, 1)] else Mode.SCATTERED
+        self.width = 1 if self.mode is Mode.SINGLE else kernel.vector
+        self.size = self.width * self.bits // 8
+
+    def cell(self, row: int, place: int, i: int) -> Cell:
+        """Where element `i` of a place lies, for a row of the bundle."""
+        kernel = self.thread.kernel
+        if kernel.problem.is_columnar:
+            return 0, place, row % self.width
+        return sum(map(operator.mul, kernel.bundled_rows[row], self.strides)), place, i % self.width
+
+    @property
+    def distances(self) -> list[int]:
+        rows = range(len(self.thread.kernel.bundled_rows))
+        return list(dict.fromkeys(self.cell(row, 0, 0)[0] for row in rows))
+
+    def row_start(self, rows: Rows, distance: int = 0) -> Value:
+        start = self.start + distance
+        for d, coordinate in rows.coordinates.items():
+            start += coordinate * self.strides[d]
+        return start
+
+    def at(self, offset: Value, known: int = 0) -> Address:
+        """The address of element `offset + known`."""
+        wide = convert(offset, dtypes.UINT64)
+        distance = wide * (self.bits // 8) if self.bits >= 8 else wide // (8 // self.bits)
+        return self.address + distance + known * self.bits // 8
+
+    def locate(self, rows: Rows, distance: int, place: VectorPlace, i: int = 0) -> Address:
+        start = self.row_start(rows)
+        run = self.thread.kernel.run
+        if len(self.runs) == 1:
+            stride = self.runs[0][1]
+            known = distance + (place.offset * run + i) * stride
+            return self.at(start + place.base * (run * stride), known)
+        position = place.number * run + i
+        for size, stride in self.runs:
+            start += position % size * stride
+            position //= size
+        return self.at(start, distance)
+
+    def load(self, rows: Rows, tile: Tile) -> Packets:
+        return {distance: self._load(rows, distance, tile) for distance in self.distances}
+
+    def _load(self, rows: Rows, distance: int, tile: Tile) -> list[Words]:
+        if self.mode is Mode.ODD:
+            return odd_rows.load(self, self.row_start(rows, distance), rows.exist, tile)
+        if self.mode is not Mode.SCATTERED:
+            return [
+                instructions.load(self.locate(rows, distance, s), self.size, rows.exist & s.inside)
+                for s in tile.places
+            ]
+        inside = iter(self.thread.in_row(tile.places))
+        packets = []
+        for place in tile.places:
+            addresses = [self.locate(rows, distance, place, i) for i in range(self.width)]
+            parts = [
+                instructions.load(p, self.bits // 8, rows.exist & next(inside)) for p in addresses
+            ]
+            packets.append(words.join(parts, self.bits))
+        return packets
+
+    def unpack(self, packets: Packets) -> list[list[Value]]:
+        """For each row of the bundle, its elements in the tile."""
+        kernel = self.thread.kernel
+        found = {
+            (distance, place, i): words.element(packet, i, self.dtype)
+            for distance, tile in packets.items()
+            for place, packet in enumerate(tile)
+            for i in range(self.width)
+        }
+        return [
+            [found[self.cell(row, s, i)] for s in range(len(packets[0])) for i in range(kernel.run)]
+            for row in range(len(kernel.bundled_rows))
+        ]
+
+    def store(self, rows: Rows, tile: Tile, cells: Mapping[Cell, Value]) -> None:
+        for distance in self.distances:
+            packets = [
+                words.pack([cells[distance, place, i] for i in range(self.width)], self.dtype)
+                for place in range(len(tile.places))
+            ]
+            if self.mode is Mode.ODD:
+                odd_rows.store(self, self.row_start(rows, distance), rows.exist, tile, packets)
+                continue
+            for place, packet in zip(tile.places, packets, strict=True):
+                address = self.locate(rows, distance, place)
+                instructions.store(address, self.size, packet, rows.exist & place.inside)
+
+    def prefetch(self, rows: Rows, tile: Tile) -> None:
+        """Asks for a tile to be brought into the L2 cache."""
+        for place in tile.places:
+            instructions.prefetch(self.locate(rows, 0, place), rows.exist & place.inside)

@@ -1,0 +1,247 @@
+"""The kernel: for each bundle of rows, one sweep per stage and one for the results."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.mosaic.emitter import (
+    evaluate,
+    exchange,
+    instructions,
+    staging,
+    values,
+)
+from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray
+from pallas_reduce._src.backends.mosaic.emitter.evaluate import Environment, State
+from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Span, Thread, Tile
+from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
+from pallas_reduce._src.backends.mosaic.emitter.values import Value
+from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
+from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.problem import strides
+
+_IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
+
+# Accumulators, by (result, the tile's slot, cell).
+Sums = dict[tuple[int, int, Cell], Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """One bundle: where it lies, the way to its tiles, and each row's scalars so far."""
+
+    rows: Rows
+    span: Span
+    read: staging.Reader
+    scalars: list[Environment]
+
+
+class _Body:
+    def __init__(self, kernel: GpuKernel, addresses: Sequence[Address], shared: Address) -> None:
+        self.kernel = kernel
+        self.problem = kernel.problem
+        self.shared = shared
+        self.thread = Thread(kernel)
+        self.graph = self.problem.graph
+        self.operands = {
+            x.node: GlobalArray(self.thread, address, x.shape, x.dtype, is_row=x.is_row)
+            for x, address in zip(self.problem.operands, addresses, strict=False)
+        }
+        self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
+        self.accumulated = self.problem.summed_rows if self.problem.looped else ()
+        self.values = [
+            nodes.product(*y.args) if i in self.accumulated and y.op == "mul" else y
+            for i, y in enumerate(self.graph.values)
+        ]
+
+    def _result(self, i: int, address: Address) -> GlobalArray:
+        kernel = self.kernel
+        thread = self.thread
+        buffer = self.kernel.stored_buffers[i]
+        shape = buffer.shape
+        layer = None
+        stride = 0
+        if i in self.problem.summed_rows:
+            stride = math.prod(shape[1:]) if shape[0] > 1 else 0
+            shape = shape[1:]
+            layer = thread.part // kernel.teams_per_partial
+        elif kernel.finish is Finish.STORE_PER_PIECE:
+            layer = thread.piece
+            stride = strides(shape)[self.problem.axes[-1]]
+        is_row = self.graph.outputs[i].is_row
+        return GlobalArray(
+            thread, address, shape, buffer.dtype, is_row=is_row, layer=layer, layer_stride=stride
+        )
+
+    def emit(self) -> None:
+        thread = self.thread
+        last = self.kernel.pieces - 1
+        if not last:
+            self._run(thread.last_span())
+        elif self.problem.length % self.kernel.piece == 0:
+            self._run(thread.inner_span())
+        else:
+            with values.when(thread.piece < last):
+                self._run(thread.inner_span())
+            with values.when(thread.piece >= last):
+                self._run(thread.last_span())
+
+    def _run(self, span: Span) -> None:
+        scratch = self.shared + self.kernel.exchange_bytes
+        stager = staging.Stager(self.thread, span, self.operands, scratch)
+        zeros: Sums = {
+            (i, int(tile.slot.constant), cell): values.constant(0, self.results[i].dtype)
+            for i in self.accumulated
+            for tile in self.thread.tiles(span)
+            for row in range(len(self.kernel.bundled_rows))
+            for cell in self._cells(self.results[i], row, tile)
+        }
+
+        def step(number: Value, carried: list[Value]) -> list[Value]:
+            return self._step(number, span, stager, dict(zip(zeros, carried, strict=True)))
+
+        stager.begin()
+        totals = values.loop(self.kernel.steps, step, list(zeros.values()))
+        stager.end()
+        if zeros:
+            writes = self.thread.has_work
+            if self.kernel.teams_per_partial > 1:
+                totals = exchange.add_across_teams(self.thread, scratch, totals)
+                writes &= values.apply("eq", self.thread.outer | self.thread.inner, 0)
+            self._store_sums(span, dict(zip(zeros, totals, strict=True)), writes)
+
+    def _step(self, number: Value, span: Span, stager: staging.Stager, sums: Sums) -> list[Value]:
+        thread = self.thread
+        rows = self.thread.rows(number)
+        scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
+        for x, array in self.operands.items():
+            if not x.is_row:
+                found = array.unpack(array.load(rows, thread.origin))
+                for env, elements in zip(scalars, found, strict=True):
+                    env[x] = elements[:1]
+        step = _Step(rows, span, stager.fetch(number, rows), scalars)
+        for k, stage in enumerate(self.graph.stages):
+            half = (number * len(self.graph.stages) + k) % 2
+            states = exchange.all_reduce(thread, self.shared, half, stage, self._fold(step, stage))
+            fields = [field for fold in stage for field in monoids.fields(fold)]
+            for env, state in zip(scalars, states, strict=True):
+                env.update((field, [x]) for field, x in zip(fields, state, strict=True))
+
+        def write() -> list[Value]:
+            real = dataclasses.replace(step, rows=Rows(rows.coordinates, values.TRUE))
+            self._write_rows(real, sums)
+            self._write_scalars(real)
+            return list(sums.values())
+
+        # Teams with no row skip the stores. That cannot deadlock: no barrier follows, and only
+        # whole warps shuffle here.
+        return values.update_if(rows.exist, write, list(sums.values()))
+
+    def _hoist_scalars(self, step: _Step, roots: Sequence[Node]) -> None:
+        for env in step.scalars:
+            evaluate.evaluate([x for x in nodes.walk(roots, env) if not x.is_row], env)
+
+    def _environments(self, step: _Step, tile: Tile, roots: Sequence[Node]) -> list[Environment]:
+        """For each row of the bundle, its scalars and the tile's elements that `roots` read."""
+        needed = nodes.walk(roots, step.scalars[0])
+        envs = [dict(env) for env in step.scalars]
+        operands = [x for x in self.operands if x.is_row and x in needed]
+        for x, packets in [(x, step.read(x, step.rows, tile)) for x in operands]:
+            for env, elements in zip(envs, self.operands[x].unpack(packets), strict=True):
+                env[x] = elements
+        common = {_IN_ROW: self.thread.in_row(tile.places)} if _IN_ROW in needed else {}
+        for x in needed:
+            if x.op == "iota":
+                common[x] = [values.convert(i, x.dtype) for i in self.thread.positions(tile)]
+        return [env | common for env in envs]
+
+    def _fold(self, step: _Step, stage: Sequence[Node]) -> list[State]:
+        """This thread's state for each row of the bundle."""
+        self._hoist_scalars(step, [arg for fold in stage for arg in fold.args])
+        roots = [x for fold in stage for x in fold.param.state_of(_IN_ROW, *fold.args)]
+        is_alone = step.span.plain + len(self.thread.final_tiles(step.span)) == 1
+
+        def visit(tile: Tile, carried: list[Value]) -> list[Value]:
+            size = len(tile.places) * self.kernel.run
+            merged = []
+            for row, env in enumerate(self._environments(step, tile, roots)):
+                state = [value for (value,) in evaluate.evaluate(roots, env, size)]
+                before = carried[row * len(roots) : (row + 1) * len(roots)]
+                merged += state if is_alone else evaluate.merge(stage, [before, state])
+            return merged
+
+        start = evaluate.identity(stage) * len(step.scalars)
+        flat = staging.sweep(self.thread, step.span, visit, start)
+        return [flat[at : at + len(roots)] for at in range(0, len(flat), len(roots))]
+
+    def _cells(self, array: GlobalArray, row: int, tile: Tile) -> list[Cell]:
+        places = range(len(tile.places))
+        run = range(self.kernel.run)
+        return [array.cell(row, place, i) for place in places for i in run]
+
+    def _write_rows(self, step: _Step, sums: Sums) -> None:
+        which = [i for i, output in enumerate(self.graph.outputs) if output.is_row]
+        roots = [self.values[i] for i in which]
+        self._hoist_scalars(step, roots)
+
+        def visit(tile: Tile, carried: list[Value]) -> list[Value]:
+            size = len(tile.places) * self.kernel.run
+            found: dict[int, dict[Cell, list[Value]]] = {i: {} for i in which}
+            for row, env in enumerate(self._environments(step, tile, roots)):
+                for i, elements in zip(which, evaluate.evaluate(roots, env, size), strict=True):
+                    cells = self._cells(self.results[i], row, tile)
+                    for cell, x in zip(cells, evaluate.broadcast(elements, size), strict=True):
+                        found[i].setdefault(cell, []).append(x)
+            for i in which:
+                if i not in self.accumulated:
+                    self.results[i].store(step.rows, tile, {c: x for c, (x,) in found[i].items()})
+                    continue
+                for cell, terms in found[i].items():
+                    key = i, int(tile.slot.constant), cell
+                    sums[key] = sum(terms, sums[key])
+            return carried
+
+        if which:
+            staging.sweep(self.thread, step.span, visit, [])
+
+    def _write_scalars(self, step: _Step) -> None:
+        """Work that only scalar results need stays on the one thread that stores them."""
+        thread = self.thread
+        writes = self.thread.leads_team
+        which = [i for i, output in enumerate(self.graph.outputs) if not output.is_row]
+        if not which:
+            return
+        if self.kernel.finish is Finish.STORE:
+            writes &= values.apply("eq", thread.piece, 0)
+        rows = step.rows
+        with values.when(writes):
+            for i in which:
+                array = self.results[i]
+                result = self.values[i]
+                cells = {
+                    array.cell(row, 0, 0): evaluate.evaluate([result], env)[0][0]
+                    for row, env in enumerate(step.scalars)
+                }
+                if self.kernel.finish is not Finish.ATOMIC:
+                    array.store(rows, thread.origin, cells)
+                    continue
+                for (distance, _, lane), x in cells.items():
+                    address = array.at(array.row_start(rows), distance + lane)
+                    instructions.atomic(address, result.args[0].param.combine, x, values.TRUE)
+
+    def _store_sums(self, span: Span, sums: Sums, writes: Value) -> None:
+        rows = Rows(self.thread.rows(0).coordinates, writes)
+        for i in self.accumulated:
+            for tile in self.thread.tiles(span):
+                mine = i, int(tile.slot.constant)
+                cells = {key[2]: x for key, x in sums.items() if key[:2] == mine}
+                self.results[i].store(rows, tile, cells)
+
+
+def emit(kernel: GpuKernel, addresses: Sequence[Address], shared: Address) -> None:
+    """Writes the code of one thread. `addresses` are the operands', then the result buffers'."""
+    _Body(kernel, addresses, shared).emit()

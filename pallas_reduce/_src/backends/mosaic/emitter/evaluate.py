@@ -1,0 +1,77 @@
+"""Evaluating graph nodes on the elements that one thread holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from pallas_reduce._src.backends.mosaic.emitter import values, words
+from pallas_reduce._src.backends.mosaic.emitter.values import Value
+from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.nodes import Node
+
+# A scalar is a list of one value.
+Environment = dict[Node, list[Value]]
+State = list[Value]
+
+
+def _elementwise(x: Node, *args: Value) -> Value:
+    match x.op:
+        case "select":
+            return values.select(*args)
+        case "convert":
+            return values.convert(args[0], x.dtype)
+        case "bitcast":
+            return values.bitcast(args[0], x.dtype)
+        case "narrow":
+            return values.narrow(args[0], x.param)
+        case "mul" if x.param == "unrounded":
+            return values.product(*args)
+        case "div" if x.is_row and x.dtype.kind == "f":
+            return values.quick_quotient(*args)
+    return values.apply(x.op, *args)
+
+
+def broadcast(elements: list[Value], size: int) -> list[Value]:
+    return elements * size if len(elements) == 1 else elements
+
+
+def evaluate(
+    roots: Sequence[Node], env: Environment, size: int = 1, masks: Sequence[int] = ()
+) -> list[list[Value]]:
+    """Adds `roots`, and all that they need, to `env`.
+
+    A fold covers this thread's `size` elements, and then those of the lanes that `masks` reach.
+    """
+    for x in nodes.walk(roots, env):
+        if x in env:
+            continue
+        args = [env[arg] for arg in x.args]
+        if x.op == "constant":
+            env[x] = [values.constant(x.param, x.dtype)]
+        elif x.op == "field":
+            env[x] = args[0]
+        elif x.op == "fold":
+            combine = functools.partial(values.apply, x.param.combine)
+            first, *rest = broadcast(args[0], size)
+            total = functools.reduce(combine, rest, values.rounded(first))
+            for mask in masks:
+                total = combine(total, words.butterfly(total, mask))
+            env[x] = [total]
+        else:
+            columns = zip(*(broadcast(arg, size if x.is_row else 1) for arg in args), strict=True)
+            env[x] = [_elementwise(x, *column) for column in columns]
+    return [env[root] for root in roots]
+
+
+def identity(stage: Sequence[Node]) -> State:
+    return [values.constant(x.param, x.dtype) for x in monoids.identity_of(stage)]
+
+
+def merge(stage: Sequence[Node], states: Sequence[State], masks: Sequence[int] = ()) -> State:
+    """The joint state of `states`, in this thread and in the lanes that `masks` reach."""
+    if len(states) == 1 and not masks:
+        return states[0]
+    rows, roots = monoids.merge_of(stage)
+    env = {row: [state[i] for state in states] for i, row in enumerate(rows)}
+    return [value for (value,) in evaluate(roots, env, len(states), masks)]

@@ -1,0 +1,115 @@
+"""Combining values across threads: shuffles, then shared memory, then the cluster's."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from pallas_reduce._src.backends.mosaic.emitter import evaluate, instructions, values, words
+from pallas_reduce._src.backends.mosaic.emitter.evaluate import State
+from pallas_reduce._src.backends.mosaic.emitter.geometry import Thread
+from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
+from pallas_reduce._src.backends.mosaic.emitter.values import Value
+from pallas_reduce._src.backends.mosaic.planner.kernel import FOLD_WORDS, WARP
+from pallas_reduce._src.ir.nodes import Node
+
+
+def _masks(first: int, count: int) -> list[int]:
+    """The lane bits that tell apart `count` lanes, `first` apart."""
+    return [first << bit for bit in range(count.bit_length() - 1)]
+
+
+def _write(address: Address, pitch: int, scalars: Sequence[Value], guard: Value) -> None:
+    """Constants are the same in every thread, so they do not travel."""
+    for i, word in enumerate(word for x in scalars if x.constant is None for word in words.of(x)):
+        instructions.store(address + i * pitch, 4, [word], guard)
+
+
+def _read(address: Address, pitch: int, like: Sequence[Value]) -> list[Value]:
+    scalars = []
+    for x in like:
+        if x.constant is not None:
+            scalars.append(x)
+            continue
+        count = max(x.dtype.itemsize // 4, 1)
+        packet = [instructions.load(address + i * pitch, 4)[0] for i in range(count)]
+        scalars.append(words.element(packet, 0, x.dtype))
+        address += count * pitch
+    return scalars
+
+
+def _merge_slots(
+    thread: Thread, stage: Sequence[Node], like: list[State], first: Address, pitch: int, count: int
+) -> list[State]:
+    """Every warp merges all `count` slots by itself, which saves a second barrier."""
+    kernel = thread.kernel
+    width = len(like[0])
+    lanes = min(kernel.lanes, count)
+    step = 4 * kernel.inner
+    first += thread.in_block % lanes * step
+    flat = [x for state in like for x in state]
+    slots = [_read(first + slot * step, pitch, flat) for slot in range(0, count, lanes)]
+    masks = _masks(kernel.inner, lanes)
+    return [
+        evaluate.merge(stage, [slot[at : at + width] for slot in slots], masks)
+        for at in range(0, len(flat), width)
+    ]
+
+
+def all_reduce(
+    thread: Thread, buffer: Address, half: Value, stage: Sequence[Node], states: list[State]
+) -> list[State]:
+    """Gives every thread of the team the joint state of each row of its bundle.
+
+    Successive calls must use alternate halves of the buffer. A thread can then only overwrite a
+    slot after a barrier that all its readers have passed.
+    """
+    kernel = thread.kernel
+    masks = _masks(kernel.inner, kernel.lanes)
+    states = [evaluate.merge(stage, [state], masks) for state in states]
+    pitch = 4 * (kernel.warp_slots + kernel.cluster_slots)
+    buffer = buffer + half * (pitch * kernel.state_words) + thread.inner * 4
+    step = 4 * kernel.inner
+    if kernel.warp_slots:
+        warps = kernel.threads // kernel.lanes
+        leads_warp = values.apply("eq", thread.in_block % kernel.lanes, 0)
+        flat = [x for state in states for x in state]
+        _write(buffer + thread.number // WARP * step, pitch, flat, leads_warp)
+        instructions.block_barrier()
+        first = buffer + thread.outer * (warps * step)
+        states = _merge_slots(thread, stage, states, first, pitch, warps)
+    if kernel.cluster_slots:
+        # Blocks push their state to every peer. After the barrier nobody touches another block's
+        # memory, so each may exit when it likes.
+        first = buffer + 4 * kernel.warp_slots + thread.outer * (kernel.cluster * step)
+        peer = instructions.in_peer(first + thread.rank * step, thread.in_block % kernel.cluster)
+        _write(
+            peer, pitch, [x for state in states for x in state], thread.in_block < kernel.cluster
+        )
+        instructions.cluster_barrier()
+        states = _merge_slots(thread, stage, states, first, pitch, kernel.cluster)
+    return states
+
+
+def add_across_teams(thread: Thread, scratch: Address, sums: list[Value]) -> list[Value]:
+    """Adds up the accumulators of a block's teams, in a fixed order, for the first team."""
+    kernel = thread.kernel
+    team = kernel.inner * kernel.threads
+    for mask in _masks(1, kernel.inner) + _masks(team, max(WARP // team, 1)):
+        sums = [x + words.butterfly(x, mask) for x in sums]
+    group = max(team, WARP)
+    if kernel.block_threads == group:
+        return sums
+    pitch = 4 * kernel.block_threads
+    per_round = FOLD_WORDS * 4 // max(x.dtype.itemsize for x in sums)
+    totals: list[Value] = []
+    for at in range(0, len(sums), per_round):
+        chunk = sums[at : at + per_round]
+        instructions.block_barrier()
+        _write(scratch + thread.number * 4, pitch, chunk, values.TRUE)
+        instructions.block_barrier()
+        first = scratch + thread.number % group * 4
+        parts = [_read(first + 4 * g, pitch, chunk) for g in range(0, kernel.block_threads, group)]
+        totals += [functools.reduce(operator.add, column) for column in zip(*parts, strict=True)]
+    return totals

@@ -1,0 +1,199 @@
+"""Which rows a thread works on, and which of their elements it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pallas_reduce._src.backends.mosaic.emitter import instructions, values
+from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant, convert
+from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
+from pallas_reduce._src.dtypes import UINT32, UINT64
+from pallas_reduce._src.plan.problem import cdiv
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A team's bundle: its first row along each kept dimension, and whether it exists."""
+
+    coordinates: dict[int, Value]
+    exist: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorPlace:
+    """Vector number `base + offset` of a row. The constant part goes into the instruction."""
+
+    base: Value
+    offset: int
+    inside: Value = TRUE
+    near_end: bool = False  # Whether it is one of an odd row's last two vectors, in any thread.
+    is_partial: bool = False  # Whether it is the last one, in any thread.
+
+    @property
+    def number(self) -> Value:
+        return self.base + self.offset
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """The vectors that a thread folds together. Its first is the thread's `slot`-th of the row."""
+
+    places: list[VectorPlace]
+    slot: Value
+    is_plain: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A row or a piece of one: `plain` whole tiles from vector `start`, then up to `stop`."""
+
+    start: Value
+    plain: int
+    stop: int = 0
+
+
+def below(x: Value, limit: int, most: int) -> Value:
+    """`x < limit`, for an `x` that is known to be at most `most`."""
+    return TRUE if most < limit else x < limit
+
+
+class Thread:
+    """A thread's place in its team, and its team's place in the grid."""
+
+    def __init__(self, kernel: GpuKernel) -> None:
+        self.kernel = kernel
+        # Threads past the end compute offsets too, so the narrow type needs some room.
+        largest = kernel.problem.size * max(
+            cdiv(kernel.parts, kernel.bundles(kernel.problem.looped)), 1
+        )
+        self.index_type = UINT32 if largest < 2**32 - 2**24 else UINT64
+        self.number = instructions.thread_index()
+        self.lane = self.number % WARP
+        self.inner = self.number % kernel.inner
+        self.in_block = self.number // kernel.inner % kernel.threads
+        self.outer = self.number // (kernel.inner * kernel.threads)
+        if kernel.outer == 1:
+            self.outer = constant(0, UINT32)
+        block = instructions.block_index()
+        self.rank = block % kernel.cluster
+        self.position = self.rank * kernel.threads + self.in_block
+        self.piece = self.index(block // kernel.cluster % kernel.pieces)
+
+        group = self.index(block // (kernel.cluster * kernel.pieces))
+        team = group * kernel.teams + self.index(self.outer * kernel.inner + self.inner)
+        fixed = kernel.bundles(kernel.fixed)
+        if kernel.parts_are_neighbours:
+            self.part = team % kernel.parts
+            self.fixed = team // kernel.parts
+        else:
+            self.part = team // fixed if kernel.parts > 1 else self.index(0)
+            self.fixed = team % fixed if kernel.parts > 1 else team
+        launched = kernel.grid // kernel.pieces * kernel.teams
+        self.has_work = below(team, kernel.parts * fixed, launched - 1)
+
+    def index(self, x: Value | int) -> Value:
+        return convert(x, self.index_type) if isinstance(x, Value) else constant(x, self.index_type)
+
+    def _unravel(self, flat: Value, dims: tuple[int, ...]) -> dict[int, Value]:
+        coordinates = {}
+        for d in reversed(dims):
+            count = self.kernel.bundles((d,))
+            coordinates[d] = (flat if d == dims[0] else flat % count) * self.kernel.bundle[d]
+            flat = flat // count
+        return coordinates
+
+    def rows(self, step: Value | int, ahead: int = 0) -> Rows:
+        """The bundle of a step of the team's loop, or of a step that comes `ahead` steps later."""
+        kernel = self.kernel
+        looped = self.kernel.problem.looped
+        at = self.part + (self.index(step) + ahead) * kernel.parts
+        last = (kernel.steps + ahead) * kernel.parts - 1
+        exist = self.has_work & below(at, kernel.bundles(looped), last)
+        return Rows(self._unravel(self.fixed, kernel.fixed) | self._unravel(at, looped), exist)
+
+    @property
+    def origin(self) -> Tile:
+        """Where a per-row scalar lies."""
+        return Tile([VectorPlace(self.index(0), 0)], constant(0, UINT32))
+
+    @property
+    def tile_vectors(self) -> int:
+        return self.kernel.unroll * self.kernel.threads * self.kernel.cluster
+
+    def inner_span(self) -> Span:
+        """Any piece but the last."""
+        vectors = self.kernel.piece // self.kernel.run
+        return Span(self.piece * vectors, vectors // self.tile_vectors)
+
+    def last_span(self) -> Span:
+        kernel = self.kernel
+        start = (kernel.pieces - 1) * kernel.piece // kernel.run
+        plain = (kernel.plain_vectors - start) // self.tile_vectors
+        return Span(self.index(start), plain, cdiv(kernel.problem.length, kernel.run))
+
+    def _layout(self, count: int) -> tuple[Value, int, int]:
+        """This thread's first vector in a tile, the step to its next, and the largest first."""
+        team = self.kernel.threads * self.kernel.cluster
+        if not self.kernel.is_odd:
+            return self.index(self.position), team, team - 1
+        # Realigning takes from the next lane, so each warp holds one unbroken stretch.
+        first = self.position // WARP * (WARP * count) + self.lane
+        return self.index(first), WARP, (team - WARP) * count + WARP - 1
+
+    def plain_tile(self, span: Span, number: Value) -> Tile:
+        count = self.kernel.unroll
+        first, step, _ = self._layout(count)
+        base = span.start + first
+        offset = 0
+        if number.constant is None:
+            base += self.index(number) * self.tile_vectors
+        else:
+            offset = int(number.constant) * self.tile_vectors
+        return Tile([VectorPlace(base, offset + u * step) for u in range(count)], number * count)
+
+    def final_tiles(self, span: Span) -> list[Tile]:
+        """The tiles that the row's end runs through."""
+        if not span.stop:
+            return []
+        kernel = self.kernel
+        tiles = []
+        begin = int(span.start.constant)
+        for start in range(begin + span.plain * self.tile_vectors, span.stop, self.tile_vectors):
+            count = min(cdiv(span.stop - start, kernel.threads * kernel.cluster), kernel.unroll)
+            first, step, most = self._layout(count)
+            ends = [
+                (k - start) // WARP % count if start <= k < start + self.tile_vectors else None
+                for k in range(kernel.plain_vectors, span.stop)
+            ]
+            places = []
+            for u in range(count):
+                offset = start + u * step
+                inside = below(first, max(span.stop - offset, 0), most)
+                places.append(VectorPlace(first, offset, inside, u in ends, [u] == ends[-1:]))
+            slot = (start - begin) // self.tile_vectors * kernel.unroll
+            tiles.append(Tile(places, constant(slot, UINT32), is_plain=False))
+        return tiles
+
+    def tiles(self, span: Span) -> list[Tile]:
+        plain = [self.plain_tile(span, constant(i, UINT32)) for i in range(span.plain)]
+        return plain + self.final_tiles(span)
+
+    def positions(self, tile: Tile) -> list[Value]:
+        run = self.kernel.run
+        return [
+            place.base * run + (place.offset * run + i) for place in tile.places for i in range(run)
+        ]
+
+    def in_row(self, places: list[VectorPlace]) -> list[Value]:
+        """Which of the places' elements exist."""
+        run = self.kernel.run
+        length = self.kernel.problem.length
+        return [
+            place.number < length // run if place.is_partial and i >= length % run else place.inside
+            for place in places
+            for i in range(run)
+        ]
+
+    @property
+    def leads_team(self) -> Value:
+        return values.apply("eq", self.position, 0)

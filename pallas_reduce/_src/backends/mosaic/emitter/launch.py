@@ -1,0 +1,83 @@
+"""Launching one planned kernel through Pallas."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.backends.mosaic.emitter import body, instructions
+from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
+from pallas_reduce._src.plan.plan import Buffer
+
+_WARPGROUP = 128
+
+
+def _pallas_call(
+    kernel: GpuKernel, written: Sequence[bool], fresh: Sequence[Buffer]
+) -> Callable[..., Sequence[Array]]:
+    """It takes references for the arguments that are `written`, and returns the `fresh` buffers."""
+    written = [*written, *[True] * len(fresh)]
+    types = tuple(compat.mosaic_ref_type(plgpu, written=w) for w in (*written, True))
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def per_thread(_: object, *refs: object) -> None:
+        *arrays, shared = refs
+        pairs = zip(arrays, written, strict=True)
+        addresses = [instructions.global_address(ref, written=w) for ref, w in pairs]
+        for i, j in kernel.problem.in_place.items():
+            addresses.insert(len(kernel.problem.operands) + j, addresses[i])
+        body.emit(kernel, addresses, instructions.shared_address(shared))
+
+    def block(*refs: object) -> None:
+        per_thread(*refs)
+
+    is_clustered = kernel.cluster > 1
+    return plgpu.kernel(
+        block,
+        out_type=[jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in fresh],
+        scratch_types=[plgpu.SMEM((max(kernel.shared_bytes // 4, 4),), jnp.int32)],
+        grid=(kernel.grid,),
+        grid_names=("block",),
+        cluster=(kernel.cluster,) if is_clustered else (),
+        cluster_names=("rank",) if is_clustered else (),
+        num_threads=kernel.block_threads // _WARPGROUP,
+        thread_name="warpgroup",
+        kernel_name=re.sub(r"\W", "_", kernel.problem.graph.name, flags=re.ASCII),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,
+            unsafe_no_auto_barriers=True,
+        ),
+    )
+
+
+def _launch_with_atomics(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
+    """Each buffer starts as its monoid's identity, and the blocks combine their pieces into it."""
+    totals = []
+    for y, buffer in zip(kernel.problem.results, kernel.stored_buffers, strict=True):
+        (identity,) = y.node.args[0].param.identity(y.dtype)
+        totals.append(jax.new_ref(jnp.full(buffer.shape, buffer.dtype.type(identity))))
+    written = [False] * len(operands) + [True] * len(totals)
+    _pallas_call(kernel, written, fresh=[])(*operands, *totals)
+    pairs = zip(totals, kernel.buffers, strict=True)
+    return [jax.freeze(total).astype(buffer.dtype) for total, buffer in pairs]
+
+
+def launch(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
+    """Returns the kernel's buffers."""
+    if kernel.finish is Finish.ATOMIC:
+        return _launch_with_atomics(kernel, operands)
+    in_place = kernel.problem.in_place
+    refs = {i: jax.new_ref(operands[i]) for i in in_place}
+    fresh = [buffer for j, buffer in enumerate(kernel.buffers) if j not in in_place.values()]
+    call = _pallas_call(kernel, [i in refs for i in range(len(operands))], fresh)
+    results = list(call(*(refs.get(i, x) for i, x in enumerate(operands))))
+    for i, j in in_place.items():
+        results.insert(j, jax.freeze(refs[i]))
+    return results

@@ -1,0 +1,1 @@
+"""From a problem to the layout of a GPU kernel. Nothing here touches MLIR."""

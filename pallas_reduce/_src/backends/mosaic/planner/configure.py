@@ -1,0 +1,119 @@
+"""The GPU planner: a pure function from a problem and a GPU's limits to a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.base import Request, Split
+from pallas_reduce._src.backends.mosaic.planner import teams
+from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel, Staging
+from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
+from pallas_reduce._src.plan.hardware import KIB, Gpu
+from pallas_reduce._src.plan.plan import Role
+from pallas_reduce._src.plan.problem import Access, cdiv
+from pallas_reduce._src.plan.tuning_files import Options, Settings
+
+# `threads` are a row's in one block, and `block` fixes how many rows share one.
+OPTIONS: Options = {
+    "threads": (128, 256, 32, 512, 64, 16, 8, 4, 2, 1),
+    "block": (256, 128, 512),
+    "cluster": (2, 1, 4, 8),
+    "vector": (4, 8, 2, 16, 1, 32),
+    "unroll": (2, 4, 8, 1),
+    "staging": tuple(staging.value for staging in Staging),
+}
+
+
+def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+    """Fills blocks with teams, and shares the looped dimensions among those that run at once."""
+    problem = kernel.problem
+    team = kernel.threads * kernel.inner
+    kernel = dataclasses.replace(kernel, outer=max(T.smallest_block // team, 1))
+    if not problem.looped:
+        return kernel
+    blocks = gpu.multiprocessors
+    if kernel.cluster > 2:
+        blocks = int(blocks * T.cluster_occupancy)
+    blocks = max(blocks // kernel.cluster // kernel.pieces, 1)
+    # One large block per multiprocessor: the grid then runs in one wave whatever its registers.
+    largest = teams.summing_block(problem, kernel.vector)
+    while kernel.block_threads < largest and blocks * kernel.teams < kernel.bundles(
+        problem.batch_axes
+    ):
+        kernel = dataclasses.replace(kernel, outer=2 * kernel.outer)
+    looped = kernel.bundles(problem.looped)
+    fixed = kernel.bundles(kernel.fixed)
+    parts = min(max(blocks * kernel.teams // fixed, 1), looped)
+    if kernel.parts_are_neighbours and (fixed == 1 or looped >= kernel.teams):
+        whole = cdiv(parts, kernel.teams) if parts == looped else max(parts // kernel.teams, 1)
+        parts = whole * kernel.teams
+    # Further whole waves of blocks, where a thread's running sum would lose accuracy.
+    return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * T.summed_steps))
+
+
+def _registers_per_value(x: Access) -> float:
+    """Compilers keep floats widened from one sweep to the next, but leave integers packed."""
+    return dtypes.widen_float(x.dtype).itemsize / 4
+
+
+def _fits(kernel: GpuKernel, gpu: Gpu) -> bool:
+    """Pallas rounds the allocation up to a whole KiB."""
+    return kernel.shared_bytes <= gpu.shared_bytes - KIB
+
+
+def _with_staging(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+    problem = kernel.problem
+    if not (problem.looped or problem.graph.reread):
+        return kernel
+    values = kernel.vectors * max(kernel.vector, 2)
+    held = values * sum(map(_registers_per_value, kernel.streamed))
+    if not problem.looped and values <= T.register_values and held <= T.row_registers:
+        return dataclasses.replace(kernel, staging=Staging.REGISTERS)
+    for prefetch in range(min(T.prefetch, kernel.steps - 1), -1, -1):
+        shared = dataclasses.replace(kernel, staging=Staging.SHARED, prefetch=prefetch)
+        if _fits(shared, gpu):
+            return shared
+    return kernel
+
+
+def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
+    """The block and the staging apply where they fit this batch. They change no row's bits."""
+    kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu)
+    if "block" in settings and not kernel.problem.looped:
+        outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
+        kernel = dataclasses.replace(kernel, outer=outer)
+    kernel = _with_staging(kernel, gpu)
+    if "staging" in settings and settings["staging"] != kernel.staging:
+        asked = dataclasses.replace(kernel, staging=Staging(settings["staging"]), prefetch=0)
+        held = asked.vectors * max(asked.vector, 2) if asked.staging is Staging.REGISTERS else 0
+        kernel = asked if held <= T.row_registers and _fits(asked, gpu) else kernel
+    if not _fits(kernel, gpu):
+        raise ValueError("its exchange buffer does not fit the shared memory")
+    return kernel
+
+
+def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:
+    """One kernel of a split row."""
+    problem = request.problem
+    team = teams.team_for(problem, gpu, 0 if request.role is Role.MERGE else piece)
+    if isinstance(team, Split):  # A merge is never split again: one piece holds all of its row.
+        team = teams.team_for(problem, gpu, cdiv(problem.length, piece) * piece)
+    assert isinstance(team, GpuKernel)
+    kernel = _with_staging(_with_grid(team, gpu), gpu)
+    if request.role is not Role.PARTIAL:
+        return kernel
+    finish = Finish.ATOMIC if request.is_atomic else Finish.STORE_PER_PIECE
+    return dataclasses.replace(kernel, finish=finish)
+
+
+def configure(request: Request) -> GpuKernel | Split:
+    assert request.gpu
+    if request.split:
+        return _phase(request, request.gpu, request.split.piece_length)
+    team = teams.team_for(request.problem, request.gpu)
+    if not isinstance(team, Split):
+        return _with_settings(team, request.gpu, request.settings)
+    if request.settings:
+        raise ValueError("the kernels of a split row have no settings")
+    return team

@@ -1,0 +1,246 @@
+"""A planned GPU kernel: which thread holds which element, and where a row waits."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+import math
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.gpu_buffers import result_buffers
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.plan.plan import Buffer
+from pallas_reduce._src.plan.problem import Access, Problem, cdiv
+
+WARP = 32
+# Accumulators cross a block's warps this many 32-bit words per thread at a time.
+FOLD_WORDS = 16
+
+
+class Schedule(enum.StrEnum):
+    WARP = "warp"
+    BLOCK = "block"
+    CLUSTER = "cluster"
+    STREAM = "stream"
+    SPLIT = "split"
+    COLUMN = "column"
+
+
+class Staging(enum.StrEnum):
+    """Where a row waits between sweeps. It never changes a result's bits."""
+
+    REGISTERS = "registers"
+    SHARED = "shared"
+    GLOBAL = "global"
+
+
+class Finish(enum.Enum):
+    """What a kernel does with its scalar results."""
+
+    STORE = "store"
+    STORE_PER_PIECE = "store per piece"
+    ATOMIC = "atomic"
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuKernel:
+    """One launch. A team of threads works on a bundle of rows, or on one piece of those rows.
+
+    A block's threads are numbered (outer, threads, inner): `inner` and `outer` count its teams.
+
+    Attributes:
+      vector: the adjacent elements in one access of a thread.
+      threads: a team's threads in one block.
+      unroll: the vectors that a thread folds as one tile.
+      bundle: how many rows a team takes along each dimension.
+      cluster: the blocks that a team spans.
+      piece: the length of the pieces that a row is cut into, or 0 for none.
+      parts: how many teams share the looped dimensions, each adding up its own partial sum.
+      prefetch: how many rows ahead a looping team copies into shared memory.
+    """
+
+    problem: Problem
+    vector: int
+    threads: int
+    unroll: int
+    bundle: tuple[int, ...]
+    inner: int = 1
+    outer: int = 1
+    cluster: int = 1
+    piece: int = 0
+    staging: Staging = Staging.GLOBAL
+    parts: int = 1
+    prefetch: int = 0
+    finish: Finish = Finish.STORE
+
+    @property
+    def block_threads(self) -> int:
+        return self.outer * self.threads * self.inner
+
+    @property
+    def teams(self) -> int:
+        """Per block."""
+        return self.outer * self.inner
+
+    @property
+    def lanes(self) -> int:
+        """A team's threads in one warp."""
+        return min(self.threads, WARP // self.inner)
+
+    @property
+    def run(self) -> int:
+        """The elements of one row in one vector."""
+        return 1 if self.problem.is_columnar else self.vector
+
+    @property
+    def is_odd(self) -> bool:
+        """Whether rows end inside a vector, so that the next one starts off a vector's boundary."""
+        return self.problem.length % self.run != 0
+
+    @property
+    def plain_vectors(self) -> int:
+        """How many of a row's vectors need no care for its end, whatever its alignment."""
+        whole = self.problem.length // self.run
+        return whole - 1 if self.is_odd else whole
+
+    @property
+    def pieces(self) -> int:
+        return max(cdiv(self.plain_vectors * self.run, self.piece), 1) if self.piece else 1
+
+    @property
+    def vectors(self) -> int:
+        """The most vectors that a thread holds of one row."""
+        last = self.problem.length - (self.pieces - 1) * self.piece
+        longest = max(last, self.piece) if self.pieces > 1 else last
+        return cdiv(longest, self.run * self.threads * self.cluster)
+
+    @property
+    def bundled_rows(self) -> list[tuple[int, ...]]:
+        """Where each row of a bundle lies, from its first one."""
+        return list(itertools.product(*map(range, self.bundle)))
+
+    def bundles(self, dims: tuple[int, ...]) -> int:
+        return math.prod(self.problem.shape[d] // self.bundle[d] for d in dims)
+
+    @property
+    def fixed(self) -> tuple[int, ...]:
+        """The batch axes that the grid covers, as opposed to a team's loop."""
+        return tuple(d for d in self.problem.batch_axes if d not in self.problem.looped)
+
+    @property
+    def parts_are_neighbours(self) -> bool:
+        """Whether adjacent teams differ in their part, rather than along the fixed dimensions."""
+        return bool(self.problem.looped) and (
+            self.inner == 1 or self.problem.batch_axes[-1] in self.problem.looped
+        )
+
+    @property
+    def teams_per_partial(self) -> int:
+        """A block's teams add up their partial sums where they all belong to the same result."""
+        return self.teams if self.parts_are_neighbours and self.parts % self.teams == 0 else 1
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.bundles(self.problem.looped), self.parts)
+
+    @property
+    def grid(self) -> int:
+        """In clusters."""
+        return cdiv(self.parts * self.bundles(self.fixed), self.teams) * self.pieces
+
+    @property
+    def streamed(self) -> list[Access]:
+        """The row operands of full size. Smaller ones are reread from the cache."""
+        return [x for x in self.problem.operands if x.is_row and x.shape == self.problem.shape]
+
+    @property
+    def staged(self) -> list[Access]:
+        """The operands that wait in registers or shared memory."""
+        if self.staging is Staging.GLOBAL:
+            return []
+        everything = self.staging is Staging.REGISTERS or self.problem.looped
+        return [x for x in self.streamed if everything or x.node in self.problem.graph.reread]
+
+    def slot_bytes(self, x: Access) -> int:
+        """The shared memory for one vector of an operand."""
+        return max(4, self.vector * dtypes.bits(x.dtype) // 8)
+
+    @property
+    def staging_bytes(self) -> int:
+        """For one row of each team."""
+        if self.staging is not Staging.SHARED:
+            return 0
+        return sum(map(self.slot_bytes, self.staged)) * self.vectors * self.block_threads
+
+    @property
+    def state_words(self) -> int:
+        """The 32-bit words that a team exchanges in its largest stage."""
+        words = (
+            sum(cdiv(x.dtype.itemsize, 4) for fold in stage for x in monoids.fields(fold))
+            for stage in self.problem.graph.stages
+        )
+        return max(words, default=0) * math.prod(self.bundle)
+
+    @property
+    def warp_slots(self) -> int:
+        return self.block_threads // WARP * self.inner if self.threads > self.lanes else 0
+
+    @property
+    def cluster_slots(self) -> int:
+        return self.cluster * self.teams if self.cluster > 1 else 0
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Stages use the buffer's halves in turn, so that each needs only one barrier."""
+        return cdiv(2 * 4 * self.state_words * (self.warp_slots + self.cluster_slots), 128) * 128
+
+    @property
+    def shared_bytes(self) -> int:
+        several_warps = self.teams_per_partial * self.threads > max(WARP, self.threads * self.inner)
+        folding = 4 * FOLD_WORDS * self.block_threads if several_warps else 0
+        return self.exchange_bytes + max(self.staging_bytes * (self.prefetch + 1), folding)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        pieces = self.pieces if self.finish is Finish.STORE_PER_PIECE else 1
+        return result_buffers(self.problem, self.parts // self.teams_per_partial, pieces)
+
+    @property
+    def stored_buffers(self) -> list[Buffer]:
+        """The buffers as the code sees them. Atomics need a whole word for a bool."""
+        if self.finish is not Finish.ATOMIC:
+            return self.buffers
+        return [
+            Buffer(x.shape, dtypes.UINT32) if x.dtype == dtypes.BOOL else x for x in self.buffers
+        ]
+
+    @property
+    def is_streaming(self) -> bool:
+        return bool(self.problem.graph.reread) and self.staging is Staging.GLOBAL
+
+    @property
+    def reads(self) -> int:
+        return len(self.problem.graph.sweeps) if self.is_streaming else 1
+
+    @property
+    def schedule(self) -> Schedule:
+        if self.problem.is_columnar:
+            return Schedule.COLUMN
+        if self.is_streaming:
+            return Schedule.STREAM
+        if self.cluster > 1:
+            return Schedule.CLUSTER
+        return Schedule.BLOCK if self.threads * self.inner > WARP else Schedule.WARP
+
+    def __str__(self) -> str:
+        facts = [f"{self.threads * self.cluster} threads x {self.vectors} vectors of {self.vector}"]
+        if self.cluster > 1:
+            facts.append(f"cluster of {self.cluster}")
+        if self.pieces > 1:
+            facts.append(f"{self.pieces} pieces")
+        if self.staged:
+            facts.append(f"row in {self.staging}")
+        if self.problem.looped:
+            facts.append(f"{self.parts // self.teams_per_partial} partial sums")
+        return ", ".join(facts)

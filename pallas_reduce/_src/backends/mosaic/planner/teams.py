@@ -1,0 +1,257 @@
+"""The team for a row: its vector width, threads, cluster and pieces.
+
+These fix the order of a reduction. For rows along the last axis they depend on the program, the
+row's length and the GPU, and never on the number of rows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.base import Split
+from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
+from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
+from pallas_reduce._src.plan.hardware import Gpu
+from pallas_reduce._src.plan.problem import SHARED_VECTORS, Problem, cdiv, next_power_of_two
+from pallas_reduce._src.plan.tuning_files import Settings
+
+
+def shared_capacity(gpu: Gpu) -> int:
+    return gpu.shared_bytes - T.reserved_shared_bytes
+
+
+def summing_block(problem: Problem, vector: int) -> int:
+    """Columns and realigned rows need the registers that only a smaller block's threads get."""
+    return T.block if problem.is_columnar or problem.length % vector else T.largest_block
+
+
+def _narrowest_bits(problem: Problem) -> int:
+    arrays = (*problem.operands, *problem.results)
+    rows = [x.dtype for x in arrays if x.is_row] or [x.dtype for x in arrays]
+    # A mask follows the width of the values: more of them per thread would cost registers.
+    return min(map(dtypes.bits, [dtype for dtype in rows if dtype != dtypes.BOOL] or rows))
+
+
+def _sums(problem: Problem) -> int:
+    """Rows of accumulators. A backward pass has them even for one row, which needs none."""
+    needed = len(problem.summed_rows) if problem.looped else 0
+    if not problem.graph.is_backward:
+        return needed
+    return max(needed, sum(y.is_row for y in problem.results) - 1)
+
+
+def _row_vector(problem: Problem) -> int:
+    bits = _narrowest_bits(problem)
+    widest = 8 * T.vector_bytes // bits
+    aligned = math.gcd(problem.shape[-1], widest)
+    can_realign = problem.has_contiguous_rows and problem.length >= T.realigned_length and bits >= 8
+    return widest if can_realign and (len(problem.axes) == 1 or aligned * 4 <= widest) else aligned
+
+
+def _dot_bundle(problem: Problem) -> tuple[int, ...]:
+    """Rows that read the same part of a matrix, or the same vector, go to one team."""
+    bundle = [1] * len(problem.shape)
+    rows = [x.shape for x in problem.operands if x.is_row]
+    matrix = max(rows, key=math.prod)
+    batch = [d for d in problem.batch_axes if matrix[d] == 1]
+    if math.prod(problem.shape[d] for d in batch) <= SHARED_VECTORS:
+        for d in batch:
+            bundle[d] = problem.shape[d]
+    shared = [
+        d for d in problem.batch_axes if matrix[d] > 1 and any(shape[d] == 1 for shape in rows)
+    ]
+    if shared:
+        most = T.shared_rows if math.prod(bundle) <= SHARED_VECTORS // 2 else T.shared_rows // 2
+        bundle[shared[-1]] = math.gcd(problem.shape[shared[-1]], most)
+    return tuple(bundle)
+
+
+def _tile_vectors(problem: Problem, vector: int) -> int:
+    """How many vectors a thread should fold at once."""
+    sums = _sums(problem)
+    values = min(T.values_when_summing, T.sum_registers // 2 // sums) if sums else T.values
+    fewest = 2 if problem.is_sum_of_products else 1
+    return min(max(values // vector, fewest), T.tile_vectors)
+
+
+def _wanted_threads(problem: Problem, vector: int, vectors: int) -> int:
+    """For `vectors` of a row, if blocks had no limit."""
+    is_dot = problem.is_sum_of_products
+    share = T.values_in_dot // vector if is_dot else _tile_vectors(problem, vector)
+    threads = next_power_of_two(cdiv(vectors, max(int(share * T.stretch), 1)))
+    lanes = T.lanes if any(y.is_row for y in problem.results) else T.lanes_when_reading
+    threads = max(threads, min(lanes, next_power_of_two(vectors + 1) // 2))
+    return max(threads, WARP) if problem.length % vector else threads
+
+
+def _interleaved_teams(problem: Problem) -> int:
+    """Where a row lies in short runs, neighbouring rows complete each run's half of a line."""
+    if problem.has_contiguous_rows:
+        return 1
+    run_bytes = next_power_of_two(problem.shape[-1] * _narrowest_bits(problem) // 8)
+    return min(max(T.line_bytes // 2 // run_bytes, 1), next_power_of_two(problem.shape[-2]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """The threads of a block, and the blocks that share one whole row."""
+
+    size: int
+    cluster: int = 1
+
+
+def _summing_blocks(
+    problem: Problem, gpu: Gpu, vector: int, threads: int, inner: int
+) -> _Blocks | None:
+    """Each thread must hold its accumulators in registers."""
+    size = summing_block(problem, vector)
+    cluster = min(max(threads * inner // size, 1), gpu.cluster)
+    team = min(threads, size // inner) * cluster
+    held = cdiv(cdiv(problem.length, vector), team) * vector * _sums(problem)
+    return _Blocks(size, cluster) if held <= T.sum_registers * T.largest_block // size else None
+
+
+def _reading_blocks(problem: Problem, gpu: Gpu, inner: int) -> _Blocks | None:
+    """For a row that is read once, so that nothing has to hold it."""
+    values = problem.length * inner
+    if values > T.single_pass_length * max(gpu.cluster, 2):
+        return None
+    return _Blocks(T.block, min(next_power_of_two(cdiv(values, T.single_pass_length)), gpu.cluster))
+
+
+def _holding_blocks(problem: Problem, gpu: Gpu, inner: int) -> _Blocks | None:
+    """For a row that is read again, and so should stay on chip."""
+    held = problem.reread_bytes * inner
+    cluster = 1
+    if held > T.block_bytes:
+        cluster = min(next_power_of_two(cdiv(held, T.cluster_block_bytes)), gpu.cluster)
+    fits = held <= shared_capacity(gpu) * cluster
+    if not fits and problem.length * inner > T.stream_length * cluster:
+        return None
+    return _Blocks(T.largest_block if held > T.block_bytes * cluster else T.block, cluster)
+
+
+def _blocks(
+    problem: Problem, gpu: Gpu, vector: int, threads: int, *, is_whole: bool
+) -> _Blocks | None:
+    """None if the row has to be split."""
+    inner = _interleaved_teams(problem)
+    if not (is_whole and problem.graph.stages):
+        return _Blocks(summing_block(problem, vector) if _sums(problem) else T.block)
+    if _sums(problem):
+        return _summing_blocks(problem, gpu, vector, threads, inner)
+    return (_holding_blocks if problem.graph.reread else _reading_blocks)(problem, gpu, inner)
+
+
+def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
+    vector = _row_vector(problem)
+    vectors = cdiv(piece or problem.length, vector)
+    wanted = _wanted_threads(problem, vector, vectors)
+    blocks = _blocks(problem, gpu, vector, wanted, is_whole=not piece)
+    if blocks is None:
+        return Split(_piece_length(T.piece, problem))
+
+    inner = _interleaved_teams(problem)
+    threads = min(wanted, blocks.size // inner)
+    tile = _tile_vectors(problem, vector)
+    if not problem.graph.stages:  # With nothing to fold, each block takes one tile of a long row.
+        piece = threads * tile * vector if wanted * inner > blocks.size else 0
+    count = cdiv(cdiv(piece, vector) or vectors, threads * blocks.cluster)
+    unroll = count if count <= tile * T.stretch else tile
+    bundle = _dot_bundle(problem) if problem.is_sum_of_products else (1,) * len(problem.shape)
+    return GpuKernel(
+        problem, vector, threads, unroll, bundle, inner, cluster=blocks.cluster, piece=piece
+    )
+
+
+def _piece_length(wanted: int, problem: Problem) -> int:
+    return max(wanted, next_power_of_two(cdiv(problem.length, T.most_pieces)))
+
+
+def _column_shape(problem: Problem, line_bytes: int, cluster: int = 1, piece: int = 0) -> GpuKernel:
+    """A kernel whose adjacent lanes cover `line_bytes` of each position along the row."""
+    bits = _narrowest_bits(problem)
+    vector = math.gcd(problem.shape[-1], min(8 * T.vector_bytes // bits, T.columns))
+    bundles = next_power_of_two(problem.size // problem.length // vector)
+    team = next_power_of_two(cdiv(problem.length, T.column_tile_vectors))
+    inner = min(max(8 * line_bytes // (vector * bits), WARP // team), WARP, bundles)
+    threads = min(team, T.block // inner)
+    unroll = min(cdiv(problem.length, threads * cluster), T.column_tile_vectors)
+    bundle = (*[1] * (len(problem.shape) - 1), vector)
+    if piece:
+        piece = max(piece, threads * unroll)
+    return GpuKernel(problem, vector, threads, unroll, bundle, inner, cluster=cluster, piece=piece)
+
+
+def _holds_columns(kernel: GpuKernel, capacity: int, most_vectors: int) -> bool:
+    problem = kernel.problem
+    held = problem.reread_bytes * max(kernel.vector, 2) * kernel.inner // kernel.cluster
+    if not problem.looped:
+        return held <= capacity
+    width = 1 if problem.batch_axes[-1] in problem.looped else kernel.vector
+    sums = kernel.vectors * width * len(problem.summed_rows)
+    return held <= capacity and kernel.vectors <= most_vectors and sums <= T.sum_registers
+
+
+def _column_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
+    graph = problem.graph
+    plain = _column_shape(problem, T.line_bytes, piece=piece)
+    if not graph.stages:
+        unroll = min(plain.unroll, T.column_tile_vectors // max(_sums(problem), 1)) or 1
+        span = plain.threads * unroll
+        return dataclasses.replace(plain, unroll=unroll, piece=span if problem.length > span else 0)
+    if piece:
+        return plain
+    if len(graph.sweeps) > 1:
+        clusters = [size for size in (1, 2, 4, 8) if size <= gpu.cluster]
+        shapes = [plain] + [_column_shape(problem, T.line_bytes // 2, size) for size in clusters]
+        narrow = [_column_shape(problem, T.line_bytes // 4, clusters[-1])]
+        for choices, capacity, most_vectors in (
+            (shapes, T.block_bytes, T.column_tile_vectors),
+            (shapes + narrow, shared_capacity(gpu), 2 * T.column_tile_vectors),
+        ):
+            for kernel in choices:
+                if _holds_columns(kernel, capacity, most_vectors):
+                    return kernel
+    blocks = cdiv(plain.bundles(problem.batch_axes), plain.inner)
+    wanted = cdiv(T.blocks_to_fill * gpu.multiprocessors, blocks)
+    share = next_power_of_two(cdiv(problem.length, wanted))
+    piece = _piece_length(max(share, T.column_piece, plain.threads * plain.unroll), problem)
+    return Split(piece) if piece < problem.length or problem.looped else plain
+
+
+def team_for(problem: Problem, gpu: Gpu, piece: int = 0) -> GpuKernel | Split:
+    """A kernel with no grid yet. With `piece`, it takes pieces of that length."""
+    return (_column_team if problem.is_columnar else _row_team)(problem, gpu, piece)
+
+
+def reshaped(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
+    """A team with tuned settings. Raises ValueError where no kernel can have them."""
+    changes = {k: settings[k] for k in ("threads", "cluster", "vector", "unroll") if k in settings}
+    if not changes:
+        return team
+    problem = team.problem
+    new = dataclasses.replace(team, **changes)
+    if problem.is_columnar:
+        new = dataclasses.replace(new, bundle=(*new.bundle[:-1], new.vector))
+    if not problem.graph.stages:
+        span = new.threads * new.unroll * new.run
+        new = dataclasses.replace(new, piece=span if problem.length > span else 0)
+    sums = _sums(problem)
+    values = new.vectors * new.vector
+    too_narrow = new.vector * _narrowest_bits(problem) < 8
+    too_many = (new.threads * new.cluster - 1) * new.run >= 2 * problem.length
+    for is_wrong, cause in (
+        (new.vector > team.vector or too_narrow, "the vector does not suit the operands"),
+        (new.threads * new.inner > T.largest_block or too_many, "it has too many threads"),
+        (new.is_odd and new.threads < WARP, "an odd row needs a whole warp"),
+        (new.cluster > min(gpu.cluster, new.threads), "the cluster is too large"),
+        (new.cluster > 1 and not problem.graph.stages, "a cluster has nothing to exchange"),
+        (new.unroll * new.vector > T.row_registers, "a tile does not fit the registers"),
+        (sums * values > 2 * T.sum_registers, "the sums do not fit the registers"),
+    ):
+        if is_wrong:
+            raise ValueError(cause)
+    return new

@@ -1,0 +1,72 @@
+"""Every number that steers the GPU planner.
+
+They come from compiled kernels' register and instruction counts and from peers' published
+choices. None has been timed on a GPU.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pallas_reduce._src.plan.hardware import KIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    # The widest access of a thread, and a cache line.
+    vector_bytes: int = 16
+    line_bytes: int = 128
+    # Shorter odd rows use narrower accesses: realigning needs a whole warp on one row.
+    realigned_length: int = 1024
+
+    # Values of a row per thread. 32 keep 64 bytes or more in flight, and make the cross-thread
+    # step a small share of the work. Sums over rows take registers, and leave room for fewer.
+    values: int = 32
+    values_when_summing: int = 16
+    # A dot product does so little per value that its cross-thread step needs more to hide behind.
+    values_in_dot: int = 128
+    # A team takes this much more per thread before it doubles, so 2**k + 1 wastes few threads.
+    stretch: float = 1.5
+    # Lanes along a short row, which cover a cache line. With no row to write, half a line will
+    # do, and there are too few bytes to pay for the longer shuffle.
+    lanes: int = 8
+    lanes_when_reading: int = 4
+    tile_vectors: int = 16
+    column_tile_vectors: int = 8
+    # Each column that a thread holds has a state of its own.
+    columns: int = 8
+
+    smallest_block: int = 128
+    block: int = 256
+    # The compiler gives each thread of so large a block at most 128 registers.
+    largest_block: int = 512
+    # With 64 values of one operand in registers, kernels take up to 166 and lose their occupancy.
+    register_values: int = 48
+    row_registers: int = 64
+    sum_registers: int = 64
+
+    # Three blocks of this size share a multiprocessor, so that loads overlap stores.
+    block_bytes: int = 64 * KIB
+    cluster_block_bytes: int = 32 * KIB
+    # Exchange buffers, and what the driver keeps for itself.
+    reserved_shared_bytes: int = 20 * KIB
+    prefetch: int = 2
+    # The most rows that a thread adds up one after another, which bounds the rounding error.
+    summed_steps: int = 512
+
+    # Per block: for a row read once, and for one read again and again. Longer rows are split.
+    single_pass_length: int = 32768
+    stream_length: int = 131072
+    piece: int = 32768
+    column_piece: int = 1024
+    most_pieces: int = 16384
+    # A column reduction is split until it has this many blocks per multiprocessor.
+    blocks_to_fill: int = 4
+    # Clusters cannot straddle groups of multiprocessors, which leaves some of them idle.
+    cluster_occupancy: float = 0.85
+
+    # Rows of a matrix that share one read of a vector.
+    shared_rows: int = 4
+
+
+THRESHOLDS = Thresholds()

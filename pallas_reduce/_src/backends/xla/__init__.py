@@ -1,0 +1,45 @@
+"""The XLA back end: the graph as plain JAX on whole arrays. It serves every call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax import Array
+
+from pallas_reduce._src.backends.base import Backend
+from pallas_reduce._src.backends.xla import arrays, replay
+from pallas_reduce._src.passes.pipeline import Machine
+from pallas_reduce._src.plan.plan import Buffer
+from pallas_reduce._src.plan.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaKernel:
+    """There is nothing to plan: XLA decides the rest."""
+
+    problem: Problem
+    schedule = "xla"
+    reads = 1
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [Buffer(y.shape, y.dtype) for y in self.problem.results]
+
+    def __str__(self) -> str:
+        return "left to XLA"
+
+
+def _emit(kernel: XlaKernel, operands: Sequence[Array]) -> list[Array]:
+    return replay.run(kernel.problem, operands)
+
+
+BACKEND = Backend(
+    name="xla",
+    platforms=(),
+    needs="nothing",
+    machine=Machine(arrays.has, merges_tiles=False, has_registers=False),
+    configure=lambda request: XlaKernel(request.problem),
+    emit=_emit,
+    dtypes=None,
+)

@@ -1,0 +1,155 @@
+"""Running a graph as plain JAX on whole arrays."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.backends.xla.arrays import (
+    REDUCERS,
+    elementwise,
+    float_extreme,
+    rounded_to,
+    settled,
+)
+from pallas_reduce._src.ir import monoids, nodes, strictness
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.problem import Problem, Shape, with_ones
+
+
+class _Replay:
+    """Values keep size 1 along each dimension that they do not depend on."""
+
+    def __init__(self, problem: Problem, operands: Sequence[Array]) -> None:
+        self.problem = problem
+        self.exposed = strictness.exposed(problem.graph)
+        self.env: dict[Node, Array] = dict(zip(problem.graph.inputs, operands, strict=True))
+
+    def spanning(self, x: Array, dims: Sequence[int]) -> Array:
+        full = self.problem.shape
+        return jnp.broadcast_to(
+            x, [full[d] if d in dims else size for d, size in enumerate(x.shape)]
+        )
+
+    def total(self, x: Node, dims: Sequence[int]) -> Array:
+        value = self.env[x]
+        if x.op == "mul" and dtypes.is_float(x.dtype):
+            a, b = (self.env[arg] for arg in x.args)
+            spans = all(value.shape[d] == self.problem.shape[d] for d in dims)
+            # A product larger than both factors must never be written out.
+            is_larger = value.shape not in (a.shape, b.shape)
+            is_gemv = a.shape != b.shape and self.problem.is_float32_dot
+            if spans and (is_larger or is_gemv):
+                return self.matrix_product(x.args, dims, value.shape)
+        value = self.spanning(value.astype(dtypes.widen_float(value.dtype)), dims)
+        return lax.expand_dims(lax.reduce_sum(value, dims), dims)
+
+    def matrix_product(self, factors: Sequence[Node], dims: Sequence[int], shape: Shape) -> Array:
+        wide = dtypes.widen_float(factors[0].dtype)
+        sources = [x.args[0] if x.op == "convert" else x for x in factors]
+        if {x.dtype for x in sources} in ({dtypes.BFLOAT16}, {dtypes.FLOAT16}):
+            factors = sources  # Their products are exact in float32, and tensor cores take them.
+        arguments: list[Array | list[int]] = []
+        for x in map(self.env.__getitem__, factors):
+            labels = [d for d, size in enumerate(x.shape) if size != 1]
+            arguments += [x.reshape([x.shape[d] for d in labels]), labels]
+        remaining = [d for d, size in enumerate(shape) if size != 1 and d not in dims]
+        product = jnp.einsum(
+            *arguments, remaining, precision="highest", preferred_element_type=wide
+        )
+        return product.reshape(with_ones(shape, dims))
+
+    def gathered(self, terms: Node) -> Array | None:
+        """The sum of `where(arange(n) == i, row, 0)` as a gather, which saves a sweep."""
+        if terms.op != "select" or terms.args[0].op != "eq" or len(self.problem.axes) != 1:
+            return None
+        test, row, other = terms.args
+        (axis,) = self.problem.axes
+        iota, position = sorted(test.args, key=lambda x: x.op != "iota")
+        is_zero = other.op == "constant" and other.param == 0
+        if iota.op != "iota" or position.is_row or not is_zero or self.problem.length == 0:
+            return None
+        at = self.env[position]
+        scalars = {x for x in self.env if not x.is_row}
+        inside = (at >= 0) & (at < compat.dimension_as_value(self.problem.length))
+        there = copy.copy(self)
+        there.env = {x: self.env[x] for x in scalars} | {iota: at}
+        for x in nodes.walk([row], there.env):
+            if x.op == "input" and x.is_row:
+                there.env[x] = jnp.take_along_axis(self.env[x], at, axis, mode="clip")
+            elif x not in there.env:
+                there.env[x] = there.compute(x)
+        return jnp.where(inside, there.env[row], self.env[other])
+
+    def fold(self, x: Node) -> Array:
+        axes = self.problem.axes
+        monoid = x.param
+        if monoid is monoids.SUM:
+            gathered = self.gathered(x.args[0])
+            return self.total(x.args[0], axes) if gathered is None else gathered
+        row = self.spanning(self.env[x.args[0]], axes)
+        if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):
+            extreme = float_extreme(row, monoid.combine, axes)
+            if self.problem.length == 0:
+                extreme = jnp.full_like(extreme, monoid.identity(x.dtype)[0])
+            return lax.expand_dims(extreme, axes)
+        return lax.expand_dims(REDUCERS[monoid.combine](row, axes), axes)
+
+    def compute(self, x: Node) -> Array:
+        value = self.operate(x)
+        return settled(value) if x in self.exposed else value
+
+    def size(self, size: compat.Size, dtype: np.dtype) -> Array:
+        ones = (1,) * len(self.problem.shape)
+        if isinstance(size, int):
+            return lax.full(ones, np.asarray(size).astype(dtype), dtype)
+        return compat.dimension_as_value(size).astype(dtype).reshape(ones)
+
+    def convert(self, source: Node, dtype: np.dtype) -> Array:
+        value = self.env[source]
+        is_half = source.dtype in (dtypes.BFLOAT16, dtypes.FLOAT16)
+        if is_half and source.op == "convert" and source.args[0].dtype == dtypes.FLOAT32:
+            value = rounded_to(self.env[source.args[0]], source.dtype)
+        return lax.convert_element_type(value, dtype)
+
+    def operate(self, x: Node) -> Array:
+        shape = self.problem.shape
+        args = [self.env[arg] for arg in x.args]
+        match x.op:
+            case "constant":
+                return lax.full((1,) * len(shape), x.param, x.dtype)
+            case "count" | "dimension":
+                return self.size(self.problem.length if x.op == "count" else x.param, x.dtype)
+            case "iota":
+                row = with_ones(shape, self.problem.batch_axes)
+                return lax.iota(x.dtype, math.prod(row)).reshape(row)
+            case "fold":
+                return self.fold(x)
+            case "field":
+                return args[0]
+            case "min" if x.args[0].op == "max" and dtypes.is_float(x.dtype):
+                # XLA would make this a clamp, which its CPU compiler cannot fuse into a softmax.
+                return -lax.max(-args[0], -args[1])
+            case "bitcast":
+                return lax.bitcast_convert_type(args[0], x.dtype)
+            case "convert":
+                return self.convert(x.args[0], x.dtype)
+        return elementwise(x.op, *args)
+
+
+def run(problem: Problem, operands: Sequence[Array]) -> list[Array]:
+    replay = _Replay(problem, operands)
+    for x in problem.graph.nodes:
+        if x not in replay.env:
+            replay.env[x] = replay.compute(x)
+    results = []
+    for y, dims in zip(problem.results, problem.summed, strict=True):
+        value = replay.total(y.node, dims) if dims else replay.env[y.node]
+        results.append(jnp.broadcast_to(lax.convert_element_type(value, y.dtype), y.shape))
+    return results

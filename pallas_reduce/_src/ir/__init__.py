@@ -1,0 +1,1 @@
+"""A row program as plain data: nodes, their vocabulary, monoids and graphs."""

@@ -1,0 +1,121 @@
+"""A row program as plain data: what planners read and back ends run."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir.nodes import Node, rebuild
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A result. `value` is rounded to `dtype` as it is stored, after any sum over rows."""
+
+    value: Node
+    dtype: np.dtype
+    is_row: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One walk along the row: the rows that it computes, and the inputs that it reads for them."""
+
+    values: list[Node]
+    reads: list[Node]
+
+
+class UnsupportedError(Exception):
+    """A back end cannot run a graph. The message says why, and starts with "it"."""
+
+
+class Strictness(enum.IntEnum):
+    """What must give the same bits in every kernel of a program. `strictness.py` says why."""
+
+    NONE = 0
+    ARITHMETIC = 1  # Each product and each sum is rounded by itself.
+    FUNCTIONS = 2  # Also `exp`, division and the like, so one back end runs all the kernels.
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """`whole` is the graph that this one is a part of, if all parts must take one back end."""
+
+    name: str
+    inputs: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    is_backward: bool = False
+    strictness: Strictness = Strictness.NONE
+    whole: Graph | None = None
+
+    @property
+    def values(self) -> list[Node]:
+        return [output.value for output in self.outputs]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return nodes.walk(self.values)
+
+    @functools.cached_property
+    def stages(self) -> list[list[Node]]:
+        """The folds, in groups. Each group needs the results of the one before."""
+        folds = [x for x in self.nodes if x.op == "fold"]
+        return [[x for x in folds if x.depth == d] for d in sorted({x.depth for x in folds})]
+
+    @functools.cached_property
+    def sweeps(self) -> list[Sweep]:
+        """One for each stage, and one for the row results if there are any."""
+        scalars = {x for x in self.nodes if not x.is_row}
+
+        def sweep(values: list[Node]) -> Sweep:
+            reached = set(nodes.walk(values, scalars))
+            return Sweep(values, reads=[x for x in self.inputs if x.is_row and x in reached])
+
+        folding = [sweep([arg for fold in stage for arg in fold.args]) for stage in self.stages]
+        rows = [output.value for output in self.outputs if output.is_row]
+        return [*folding, sweep(rows)] if rows else folding
+
+    @functools.cached_property
+    def reread(self) -> list[Node]:
+        """The row inputs that more than one sweep reads."""
+        reads = [x for sweep in self.sweeps for x in sweep.reads]
+        return [x for x in self.inputs if reads.count(x) > 1]
+
+    @functools.cached_property
+    def lowered(self) -> dict[object, Graph]:
+        """What the passes have made of this graph, for each back end that has asked."""
+        return {}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for programs of the same structure, in any process."""
+        number = {x: i for i, x in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
+        lines = [
+            (x.op, x.dtype.name, x.is_row, _describe(x), [number[arg] for arg in x.args])
+            for x in number
+        ]
+        results = [(number[y.value], y.dtype.name, y.is_row) for y in self.outputs]
+        return hashlib.sha256(repr((lines, results)).encode()).hexdigest()[:16]
+
+    def rewritten(
+        self,
+        rule: Callable[[Node, list[Node]], Node] = rebuild,
+        replace: Mapping[Node, Node] | None = None,
+    ) -> Graph:
+        values = nodes.rewrite(self.values, rule, replace)
+        outputs = zip(self.outputs, values, strict=True)
+        return dataclasses.replace(
+            self, outputs=tuple(dataclasses.replace(y, value=value) for y, value in outputs)
+        )
+
+
+def _describe(x: Node) -> str:
+    if x.op == "input":
+        return ""
+    return x.param.tobytes().hex() if x.op == "constant" else str(x.param)

@@ -1,0 +1,62 @@
+"""Compiling the library's operations, so that a repeated eager call is one dispatch."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from pallas_reduce._src import compat, config
+from pallas_reduce._src.arguments import as_array, static_axis, unwrapped
+
+T = TypeVar("T")
+_ARRAYS = (jax.Array, np.ndarray)
+
+
+def operation(fn: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `fn(name, *arrays, **options)`. The name is for messages, and decides nothing.
+
+    Arrays may be None. An option is static unless it is an array; `axis` always is.
+    """
+    parameters = list(inspect.signature(fn).parameters)[1:]
+
+    @functools.lru_cache(maxsize=1024)
+    def compiled(name: str, backend: str, *static: tuple[str, Any]) -> Callable[..., T]:
+        options = dict(static)
+        if "axis" in options:
+            options["axis"] = static_axis(name, options["axis"])
+
+        def run(*arrays: Any, **traced: Any) -> T:
+            given = [
+                None if x is None and i else as_array(name, parameters[i], x)
+                for i, x in enumerate(arrays)
+            ]
+            with config.use_backend(backend):
+                return fn(name, *given, **options, **traced)
+
+        return jax.jit(compat.as_one_operation(run, name))
+
+    def dispatch(name: str, *arrays: Any, **options: Any) -> T:
+        backend = config.current_backend()
+        traced = {}
+        arrays = tuple(map(unwrapped, arrays))
+        options = {key: unwrapped(value) for key, value in options.items()}
+        try:
+            call = compiled(name, backend, *options.items())
+        except TypeError:  # An option is an array or a list, and has no hash.
+            if "axis" in options:
+                options["axis"] = static_axis(name, options["axis"])
+            traced = {k: options.pop(k) for k in list(options) if isinstance(options[k], _ARRAYS)}
+            call = compiled(name, backend, *options.items())
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+            return call(*arrays, **traced)
+        # Step by step, `debug_nans` would stop at NaN and infinities that are only there as
+        # fillers.
+        with jax.disable_jit(False):
+            return call(*arrays, **traced)
+
+    return dispatch

@@ -1,0 +1,117 @@
+"""The one splitter, for a row that lies in pieces: over many blocks, or over several devices.
+
+Each stage becomes two phases. One folds every piece to a state, and the next merges the states. A
+last phase computes the row results, if there are any.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.graph import Graph, Output
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.plan import Role
+from pallas_reduce._src.plan.problem import Access, Problem, Shape, with_ones
+
+_EXACT_MONOIDS = (monoids.SUM, monoids.MAX, monoids.MIN, monoids.ALL, monoids.ANY)
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+
+# A real array, or a planner's name for one.
+Value = TypeVar("Value", bound=Shaped)
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A graph whose inputs are the whole graph's, or the `defines` of earlier phases.
+
+    The last phase defines nothing: its results are the whole graph's.
+    """
+
+    role: Role
+    graph: Graph
+    defines: tuple[Node, ...]
+
+
+def phases(graph: Graph) -> Iterator[Phase]:
+    """Where all results are scalars, they come out of the last merge."""
+    available = list(graph.inputs)
+    merged: dict[Node, Node] = {}
+
+    def phase(role: Role, outputs: Sequence[Output], defines: Sequence[Node] = ()) -> Phase:
+        name = graph.name if role is Role.FINISH else f"{graph.name}_{role.value}"
+        cut = dataclasses.replace(graph, name=name, outputs=tuple(outputs)).rewritten(
+            replace=merged
+        )
+        needed = set(cut.nodes)
+        inputs = tuple(x for x in available if x in needed)
+        available.extend(defines)
+        return Phase(role, dataclasses.replace(cut, inputs=inputs), tuple(defines))
+
+    def scalars(values: Sequence[Node]) -> list[Output]:
+        return [Output(x, x.dtype, is_row=False) for x in values]
+
+    for number, stage in enumerate(graph.stages):
+        state = [field for fold in stage for field in monoids.fields(fold)]
+        labels = {x: (graph.name, number, i) for i, x in enumerate(state)}
+        per_piece = {x: nodes.placeholder(labels[x], x.dtype, is_row=True) for x in state}
+        yield phase(Role.PARTIAL, scalars(state), list(per_piece.values()))
+
+        joint: list[Node] = []
+        for fold in stage:
+            joint += fold.param.merge(*(per_piece[field] for field in monoids.fields(fold)))
+        if len(graph.sweeps) == number + 1:
+            merged.update(zip(state, joint, strict=True))
+            yield phase(Role.MERGE, graph.outputs)
+            return
+        per_row = {x: nodes.placeholder(labels[x], x.dtype, is_row=False) for x in state}
+        yield phase(Role.MERGE, scalars(joint), list(per_row.values()))
+        merged.update(per_row)
+    yield phase(Role.FINISH, graph.outputs)
+
+
+def merges_in_any_order(graph: Graph) -> bool:
+    """Whether the order of the pieces cannot change the result, so that atomics may merge them."""
+    return len(graph.sweeps) == 1 and all(
+        fold.param in _EXACT_MONOIDS
+        and not dtypes.is_float(fold.dtype)
+        and dtypes.widen(fold.dtype) == fold.dtype
+        for fold in graph.stages[0]
+    )
+
+
+def in_pieces(
+    problem: Problem,
+    operands: Sequence[Value],
+    run: Callable[[Role, Problem, Sequence[Value]], Sequence[Value]],
+) -> list[Value]:
+    """Hands each phase to `run`, and returns the last one's results.
+
+    For a partial phase, `run` returns states with one value per piece, along any of the row's axes.
+    """
+    values = dict(zip(problem.graph.inputs, operands, strict=True))
+    accesses = {x.node: x for x in problem.operands}
+    per_row = with_ones(problem.shape, problem.axes)
+    results: Sequence[Value] = ()
+    for phase in phases(problem.graph):
+        shapes = [per_row] * len(phase.defines) or [y.shape for y in problem.results]
+        part = Problem(
+            phase.graph,
+            results[0].shape if phase.role is Role.MERGE else problem.shape,
+            problem.axes,
+            tuple(accesses[x] for x in phase.graph.inputs),
+            tuple(map(Access.of_output, phase.graph.outputs, shapes)),
+        )
+        results = run(phase.role, part, [values[x] for x in phase.graph.inputs])
+        for x, value in zip(phase.defines, results, strict=False):
+            values[x] = value
+            accesses[x] = Access.of_input(x, value.shape)
+    return list(results)

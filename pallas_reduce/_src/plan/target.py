@@ -1,0 +1,32 @@
+"""What a call is lowered for."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pallas_reduce._src.ir.graph import Output
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.hardware import Gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A device, and what the program around the call means for it.
+
+    Attributes:
+      is_partitioned: whether XLA will split the call over devices.
+      doubt: why the GPU is not known for sure.
+      obstacle: why code that is fixed to the default GPU while lowering would abort the process.
+      donated: the inputs whose memory a result should take.
+      aligned: the inputs and outputs that are sure to start on a 256-byte boundary.
+    """
+
+    platform: str
+    device: str
+    gpu: Gpu | None = None
+    is_partitioned: bool = False
+    is_export: bool = False
+    doubt: str | None = None
+    obstacle: str | None = None
+    donated: frozenset[Node] = frozenset()
+    aligned: frozenset[Node | Output] = frozenset()

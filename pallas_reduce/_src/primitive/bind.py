@@ -1,0 +1,51 @@
+"""From a traced row program and its operands to results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import jax
+from jax import Array, lax
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.primitive.call import Call, common_space, conform
+from pallas_reduce._src.primitive.row_map import row_map
+from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.program import Program
+
+
+def bind(
+    program: Program,
+    operands: Sequence[Array],
+    axes: tuple[int, ...],
+    *,
+    backend: str,
+    across: tuple[Hashable, ...] = (),
+    summed: Sequence[tuple[int, ...]] | None = None,
+) -> list[Array]:
+    """Maps a program over rows, as one call. Results have the rank of the largest operand.
+
+    Args:
+      operands: one for each of the program's. They broadcast together as in NumPy.
+      axes: the dimensions that make up a row, in ascending order.
+      across: the axes of an enclosing `shard_map` along which the row continues.
+      summed: for each result, the dimensions that it is summed over. The default is none.
+    """
+    rank = max(x.ndim for x in operands)
+    operands = [lax.expand_dims(x, range(rank - x.ndim)) for x in operands]
+    space = common_space(program.name, operands)
+    rows_vary = compat.varying_axes(space).union(across)
+
+    def conformed(x: Array, seen: compat.Aval) -> Array:
+        if is_row(seen):
+            return conform(x, space, rows_vary)
+        if compat.varying_axes(jax.typeof(x)).intersection(across):
+            raise ValueError(
+                f"{program.name}: a per-row operand must not vary along axis_name {across}."
+            )
+        return conform(x, space, rows_vary.difference(across))
+
+    operands = [conformed(*pair) for pair in zip(operands, program.closed.in_avals, strict=True)]
+    summed = [()] * len(program.closed.out_avals) if summed is None else summed
+    typed = compat.with_varying_axes(space, rows_vary)
+    return row_map(Call(program, axes, typed, tuple(summed), backend, across), operands)

@@ -1,0 +1,59 @@
+"""What the GPU planner promises, read from its plans alone."""
+
+from absl.testing import parameterized
+
+import pallas_reduce as pr
+from pallas_reduce._src.backends import mosaic
+from pallas_reduce._src.check.cases import Case
+from pallas_reduce._src.plan.hardware import GPUS
+from tests.problems import plans_of
+
+
+def plans(op, shape, axis=-1, gpu="h100"):
+    return plans_of(Case(op, shape, "bfloat16", (axis,)), gpu=gpu)
+
+
+def order_of(kernel):
+    """What fixes the order of a reduction."""
+    return kernel.vector, kernel.threads, kernel.unroll, kernel.cluster, kernel.piece
+
+
+class PlannerTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ((64, 128), -1, "warp"),
+        ((64, 8192), -1, "block"),
+        ((1, 128256), -1, "cluster"),
+        ((4, 2**20), -1, "stream"),
+        ((1, 2**28), -1, "split"),
+        ((4, 256, 64), 1, "column"),
+    )
+    def test_schedule(self, shape, axis, schedule):
+        self.assertEqual(plans("softmax", shape, axis)[0].schedule, schedule)
+
+    @parameterized.parameters("softmax", "layer_norm")
+    def test_one_read(self, op):
+        self.assertEqual(plans(op, (9, 262144))[0].reads, 1)
+        for shape, axis in [((9, 131072), -1), ((9, 131071), -1), ((9, 1024, 4096), 1)]:
+            self.assertEqual([plan.reads for plan in plans(op, shape, axis)], [1, 1])
+
+    def test_a_huge_row_fills_the_chip(self):
+        self.assertGreater(plans("softmax", (1, 2**28))[0].kernels[0].grid, 8 * 132)
+
+    @parameterized.product(op=["softmax", "layer_norm", "cross_entropy"], gpu=list(GPUS))
+    def test_order_ignores_the_number_of_rows_and_plans_fit(self, op, gpu):
+        for length in (5, 768, 1025, 8192, 12289, 50257, 131072, 200_000, 2**21):
+            orders = set()
+            for rows in (1, 3, 70_000):
+                kernels = [k for plan in plans(op, (rows, length), gpu=gpu) for k in plan.kernels]
+                orders.add(tuple(map(order_of, kernels)))
+                self.assertLessEqual(max(k.shared_bytes for k in kernels), GPUS[gpu].shared_bytes)
+                self.assertLessEqual(max(k.cluster for k in kernels), GPUS[gpu].cluster)
+            self.assertLen(orders, 1, length)
+
+    @parameterized.parameters([(1, 8192)], [(900, 50257)], [(1, 2**21)])
+    def test_a_traced_call_gets_the_same_plans(self, shape):
+        if reason := mosaic.unavailable():
+            self.skipTest(reason)
+        case = Case("layer_norm", shape, "bfloat16")
+        traced = [record.plan for record in pr.explain(case.compute, *case.types, target="h100")]
+        self.assertEqual(list(map(str, traced)), list(map(str, plans_of(case))))

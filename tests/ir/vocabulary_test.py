@@ -1,0 +1,60 @@
+"""An operation that is only half added gives a clear error, or runs on XLA, and never crashes."""
+
+from unittest import mock
+
+import numpy as np
+from absl.testing import parameterized
+from jax import lax
+from jax.extend.core import Primitive
+
+import pallas_reduce as pr
+from pallas_reduce._src.backends import catalog
+from pallas_reduce._src.ir import vocabulary
+from tests.helpers import assert_close
+
+X = np.float32([[0.5, 1.5, 4.0]])
+
+
+def scaled(function):
+    return pr.fuse(lambda x: x * function(x.mean()))
+
+
+class HalfAddedOperationTest(parameterized.TestCase):
+    def declare(self, name):
+        self.enter_context(
+            mock.patch.dict(vocabulary.OPERATIONS, {name: vocabulary.Operation(name)})
+        )
+
+    def test_one_that_is_not_declared_is_refused_while_tracing(self):
+        with self.assertRaisesRegex(NotImplementedError, "'digamma' .* cannot run in a row"):
+            scaled(lax.digamma)(X)
+
+    @parameterized.parameters(("cpu", "llvm"), ("h100", "mosaic"), ("rocm", "triton"))
+    def test_kernels_decline_one_that_is_only_declared(self, target, backend):
+        if reason := catalog.BACKENDS[backend].unavailable():
+            self.skipTest(reason)
+        self.declare("digamma")
+        (record,) = pr.explain(scaled(lax.digamma), X, target=target)
+        self.assertEqual(record.backend, "xla")
+        self.assertEqual(record.reason, f"not {backend}: it has no 'digamma' of float32 values")
+        with pr.use_backend(backend), self.assertRaisesRegex(ValueError, "no 'digamma'"):
+            pr.explain(scaled(lax.digamma), X, target=target)
+
+    def test_xla_runs_one_that_is_only_declared(self):
+        self.declare("digamma")
+        assert_close(scaled(lax.digamma)(X), X * (1 - np.euler_gamma))
+
+    def test_one_that_nothing_implements_is_named(self):
+        self.declare("unheard_of")
+        primitive = Primitive("unheard_of")
+        primitive.def_abstract_eval(lambda x: x)
+        with self.assertRaisesRegex(NotImplementedError, "fuse: .*no 'unheard_of' of float32"):
+            scaled(primitive.bind)(X)
+
+    def test_a_translation_to_an_undeclared_one_is_named(self):
+        translation = {"lgamma": lambda applied: applied.as_operation("psi")}
+        with (
+            mock.patch.dict(vocabulary._TRANSLATIONS, translation),
+            self.assertRaisesRegex(NotImplementedError, "'psi' is not declared"),
+        ):
+            scaled(lax.lgamma)(X)
