@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
 from collections.abc import Mapping
@@ -54,6 +55,7 @@ class GlobalArray:
         self.dtype = dtype
         self.bits = dtypes.bits(dtype)
         self.strides = strides(shape)
+        self.layer_stride = layer_stride
         self.start = thread.index(0) if layer is None else layer * layer_stride
         self.runs: list[tuple[int, int]] = []  # (size, stride) along the row, innermost first.
         for d in reversed(problem.axes if is_row else ()):
@@ -72,12 +74,22 @@ class GlobalArray:
         self.width = 1 if self.mode is Mode.SINGLE else kernel.vector
         self.size = self.width * self.bits // 8
 
+    def in_layer(self, later: Value) -> GlobalArray:
+        """The same array, so many layers further on."""
+        other = copy.copy(self)
+        other.start = self.start + later * self.layer_stride
+        return other
+
     def cell(self, row: int, place: int, i: int) -> Cell:
         """Where element `i` of a place lies, for a row of the bundle."""
         kernel = self.thread.kernel
         if kernel.problem.is_columnar:
             return 0, place, row % self.width
         return sum(map(operator.mul, kernel.bundled_rows[row], self.strides)), place, i % self.width
+
+    def cells(self, row: int, tile: Tile) -> list[Cell]:
+        run = range(self.thread.kernel.run)
+        return [self.cell(row, place, i) for place in range(len(tile.places)) for i in run]
 
     @property
     def distances(self) -> list[int]:

@@ -18,6 +18,7 @@ from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray
 from pallas_reduce._src.backends.mosaic.emitter.evaluate import Environment, State
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Span, Thread, Tile
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
+from pallas_reduce._src.backends.mosaic.emitter.sums import Accumulators, Sums
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.ir import monoids, nodes
@@ -25,9 +26,6 @@ from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.problem import strides
 
 _IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
-
-# Accumulators, by (result, the tile's slot, cell).
-Sums = dict[tuple[int, int, Cell], Value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +50,8 @@ class _Body:
             for x, address in zip(self.problem.operands, addresses, strict=False)
         }
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
-        self.accumulated = self.problem.summed_rows if self.problem.looped else ()
         self.values = [
-            nodes.product(*y.args) if i in self.accumulated and y.op == "mul" else y
+            nodes.product(*y.args) if i in kernel.accumulated and y.op == "mul" else y
             for i, y in enumerate(self.graph.values)
         ]
 
@@ -69,6 +66,8 @@ class _Body:
             stride = math.prod(shape[1:]) if shape[0] > 1 else 0
             shape = shape[1:]
             layer = thread.part // kernel.teams_per_partial
+            if i in kernel.row_sums:
+                layer *= kernel.row_sums[i].layers
         elif kernel.finish is Finish.STORE_PER_PIECE:
             layer = thread.piece
             stride = strides(shape)[self.problem.axes[-1]]
@@ -93,28 +92,21 @@ class _Body:
     def _run(self, span: Span) -> None:
         scratch = self.shared + self.kernel.exchange_bytes
         stager = staging.Stager(self.thread, span, self.operands, scratch)
-        zeros: Sums = {
-            (i, int(tile.slot.constant), cell): values.constant(0, self.results[i].dtype)
-            for i in self.accumulated
-            for tile in self.thread.tiles(span)
-            for row in range(len(self.kernel.bundled_rows))
-            for cell in self._cells(self.results[i], row, tile)
-        }
+        accumulators = Accumulators(self.thread, span, self.results)
+        zeros = accumulators.zeros()
 
         def step(number: Value, carried: list[Value]) -> list[Value]:
-            return self._step(number, span, stager, dict(zip(zeros, carried, strict=True)))
+            return self._step(number, stager, accumulators, dict(zip(zeros, carried, strict=True)))
 
         stager.begin()
         totals = values.loop(self.kernel.steps, step, list(zeros.values()))
         stager.end()
         if zeros:
-            writes = self.thread.has_work
-            if self.kernel.teams_per_partial > 1:
-                totals = exchange.add_across_teams(self.thread, scratch, totals)
-                writes &= values.apply("eq", self.thread.outer | self.thread.inner, 0)
-            self._store_sums(span, dict(zip(zeros, totals, strict=True)), writes)
+            accumulators.store(dict(zip(zeros, totals, strict=True)), scratch)
 
-    def _step(self, number: Value, span: Span, stager: staging.Stager, sums: Sums) -> list[Value]:
+    def _step(
+        self, number: Value, stager: staging.Stager, accumulators: Accumulators, sums: Sums
+    ) -> list[Value]:
         thread = self.thread
         rows = self.thread.rows(number)
         scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
@@ -123,7 +115,7 @@ class _Body:
                 found = array.unpack(array.load(rows, thread.origin))
                 for env, elements in zip(scalars, found, strict=True):
                     env[x] = elements[:1]
-        step = _Step(rows, span, stager.fetch(number, rows), scalars)
+        step = _Step(rows, stager.span, stager.fetch(number, rows), scalars)
         for k, stage in enumerate(self.graph.stages):
             half = (number * len(self.graph.stages) + k) % 2
             states = exchange.all_reduce(thread, self.shared, half, stage, self._fold(step, stage))
@@ -133,7 +125,7 @@ class _Body:
 
         def write() -> list[Value]:
             real = dataclasses.replace(step, rows=Rows(rows.coordinates, values.TRUE))
-            self._write_rows(real, sums)
+            self._write_rows(real, accumulators, sums)
             self._write_scalars(real)
             return list(sums.values())
 
@@ -178,12 +170,7 @@ class _Body:
         flat = staging.sweep(self.thread, step.span, visit, start)
         return [flat[at : at + len(roots)] for at in range(0, len(flat), len(roots))]
 
-    def _cells(self, array: GlobalArray, row: int, tile: Tile) -> list[Cell]:
-        places = range(len(tile.places))
-        run = range(self.kernel.run)
-        return [array.cell(row, place, i) for place in places for i in run]
-
-    def _write_rows(self, step: _Step, sums: Sums) -> None:
+    def _write_rows(self, step: _Step, accumulators: Accumulators, sums: Sums) -> None:
         which = [i for i, output in enumerate(self.graph.outputs) if output.is_row]
         roots = [self.values[i] for i in which]
         self._hoist_scalars(step, roots)
@@ -193,16 +180,14 @@ class _Body:
             found: dict[int, dict[Cell, list[Value]]] = {i: {} for i in which}
             for row, env in enumerate(self._environments(step, tile, roots)):
                 for i, elements in zip(which, evaluate.evaluate(roots, env, size), strict=True):
-                    cells = self._cells(self.results[i], row, tile)
+                    cells = self.results[i].cells(row, tile)
                     for cell, x in zip(cells, evaluate.broadcast(elements, size), strict=True):
                         found[i].setdefault(cell, []).append(x)
             for i in which:
-                if i not in self.accumulated:
+                if i in self.kernel.accumulated:
+                    accumulators.add(sums, i, tile, found[i])
+                else:
                     self.results[i].store(step.rows, tile, {c: x for c, (x,) in found[i].items()})
-                    continue
-                for cell, terms in found[i].items():
-                    key = i, int(tile.slot.constant), cell
-                    sums[key] = sum(terms, sums[key])
             return carried
 
         if which:
@@ -232,14 +217,6 @@ class _Body:
                 for (distance, _, lane), x in cells.items():
                     address = array.at(array.row_start(rows), distance + lane)
                     instructions.atomic(address, result.args[0].param.combine, x, values.TRUE)
-
-    def _store_sums(self, span: Span, sums: Sums, writes: Value) -> None:
-        rows = Rows(self.thread.rows(0).coordinates, writes)
-        for i in self.accumulated:
-            for tile in self.thread.tiles(span):
-                mine = i, int(tile.slot.constant)
-                cells = {key[2]: x for key, x in sums.items() if key[:2] == mine}
-                self.results[i].store(rows, tile, cells)
 
 
 def emit(kernel: GpuKernel, addresses: Sequence[Address], shared: Address) -> None:

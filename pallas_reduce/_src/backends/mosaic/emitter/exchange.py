@@ -92,6 +92,27 @@ def all_reduce(
     return states
 
 
+def _add_in_shared_memory(
+    thread: Thread, scratch: Address, sums: list[Value], sources: Sequence[Value], adds: Value
+) -> list[Value]:
+    """Where `adds` holds, the totals of the `sums` of the block's threads with those numbers."""
+    pitch = 4 * thread.kernel.block_threads
+    per_round = FOLD_WORDS * 4 // max(x.dtype.itemsize for x in sums)
+
+    def add(chunk: list[Value]) -> list[Value]:
+        parts = [_read(scratch + source * 4, pitch, chunk) for source in sources]
+        return [functools.reduce(operator.add, column) for column in zip(*parts, strict=True)]
+
+    totals: list[Value] = []
+    for at in range(0, len(sums), per_round):
+        chunk = sums[at : at + per_round]
+        instructions.block_barrier()
+        _write(scratch + thread.number * 4, pitch, chunk, values.TRUE)
+        instructions.block_barrier()
+        totals += values.update_if(adds, functools.partial(add, chunk), chunk)
+    return totals
+
+
 def add_across_teams(thread: Thread, scratch: Address, sums: list[Value]) -> list[Value]:
     """Adds up the accumulators of a block's teams, in a fixed order, for the first team."""
     kernel = thread.kernel
@@ -101,15 +122,36 @@ def add_across_teams(thread: Thread, scratch: Address, sums: list[Value]) -> lis
     group = max(team, WARP)
     if kernel.block_threads == group:
         return sums
-    pitch = 4 * kernel.block_threads
-    per_round = FOLD_WORDS * 4 // max(x.dtype.itemsize for x in sums)
-    totals: list[Value] = []
-    for at in range(0, len(sums), per_round):
-        chunk = sums[at : at + per_round]
-        instructions.block_barrier()
-        _write(scratch + thread.number * 4, pitch, chunk, values.TRUE)
-        instructions.block_barrier()
-        first = scratch + thread.number % group * 4
-        parts = [_read(first + 4 * g, pitch, chunk) for g in range(0, kernel.block_threads, group)]
-        totals += [functools.reduce(operator.add, column) for column in zip(*parts, strict=True)]
-    return totals
+    first = thread.number % group
+    sources = [first + start for start in range(0, kernel.block_threads, group)]
+    return _add_in_shared_memory(thread, scratch, sums, sources, values.TRUE)
+
+
+def add_neighbours(thread: Thread, x: Value, lanes: int) -> Value:
+    """The sum over each aligned run of `lanes` threads of a team."""
+    for mask in _masks(thread.kernel.inner, lanes):
+        x += words.butterfly(x, mask)
+    return x
+
+
+def add_periodically(
+    thread: Thread, scratch: Address, sums: list[Value], period: int
+) -> list[Value]:
+    """Gives each of a team's first `period` threads in a block the sum of every `period`-th."""
+    kernel = thread.kernel
+    place = thread.in_block % kernel.lanes
+    distance = period
+    while distance < kernel.lanes:
+        source = (thread.lane + distance * kernel.inner) % WARP
+        exists = place + distance < kernel.lanes
+        sums = [values.select(exists, x + words.from_lane(x, source), x) for x in sums]
+        distance *= 2
+    if kernel.threads == kernel.lanes:
+        return sums
+    # Each warp starts at another place in the period, unless that divides its lanes.
+    first = thread.number - thread.in_block * kernel.inner
+    sources = [
+        first + ((place + -start % period) % period + start) * kernel.inner
+        for start in range(0, kernel.threads, kernel.lanes)
+    ]
+    return _add_in_shared_memory(thread, scratch, sums, sources, thread.in_block < period)

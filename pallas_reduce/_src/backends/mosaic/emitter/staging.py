@@ -23,7 +23,7 @@ Visit = Callable[[Tile, list[Value]], list[Value]]
 def sweep(thread: Thread, span: Span, visit: Visit, carried: list[Value]) -> list[Value]:
     """Visits the span's tiles in order: in a loop, unless they are few or tied to registers."""
     kernel = thread.kernel
-    if kernel.staging is Staging.REGISTERS or kernel.problem.looped or span.plain <= 2:
+    if kernel.staging is Staging.REGISTERS or kernel.accumulated or span.plain <= 2:
         rest = thread.tiles(span)
     else:
         carried = values.loop(

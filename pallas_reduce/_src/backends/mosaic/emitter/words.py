@@ -92,6 +92,12 @@ def butterfly(x: Value, mask: int) -> Value:
     return element(moved, 0, x.dtype)
 
 
+def from_lane(x: Value, lane: Value) -> Value:
+    if x.constant is not None:
+        return x
+    return element([instructions.shuffle(word, "idx", lane) for word in of(x)], 0, x.dtype)
+
+
 def window(low: Words, high: Words, start: Value, bits: int) -> Words:
     """One vector's worth of `low + high`, from element `start` on."""
     words = [*low, *high]

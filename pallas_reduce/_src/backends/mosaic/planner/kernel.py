@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.gpu_buffers import result_buffers
+from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, row_sum
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.plan.plan import Buffer
-from pallas_reduce._src.plan.problem import Access, Problem, cdiv
+from pallas_reduce._src.plan.problem import Access, Problem, cdiv, with_ones
 
 WARP = 32
 # Accumulators cross a block's warps this many 32-bit words per thread at a time.
@@ -140,6 +142,17 @@ class GpuKernel:
         """A block's teams add up their partial sums where they all belong to the same result."""
         return self.teams if self.parts_are_neighbours and self.parts % self.teams == 0 else 1
 
+    @functools.cached_property
+    def row_sums(self) -> dict[int, RowSum]:
+        """The results that a team adds up along its row, and how."""
+        found = {i: row_sum(self, i) for i in self.problem.summed_rows}
+        return {i: how for i, how in found.items() if how}
+
+    @property
+    def accumulated(self) -> tuple[int, ...]:
+        """The results that wait in registers until a team has done its last row."""
+        return self.problem.summed_rows if self.problem.looped else tuple(self.row_sums)
+
     @property
     def steps(self) -> int:
         return cdiv(self.bundles(self.problem.looped), self.parts)
@@ -198,13 +211,21 @@ class GpuKernel:
     @property
     def shared_bytes(self) -> int:
         several_warps = self.teams_per_partial * self.threads > max(WARP, self.threads * self.inner)
-        folding = 4 * FOLD_WORDS * self.block_threads if several_warps else 0
+        is_periodic = any(isinstance(how, PeriodicSum) for how in self.row_sums.values())
+        exchanges_sums = several_warps or (is_periodic and self.threads > self.lanes)
+        folding = 4 * FOLD_WORDS * self.block_threads if exchanges_sums else 0
         return self.exchange_bytes + max(self.staging_bytes * (self.prefetch + 1), folding)
 
     @property
     def buffers(self) -> list[Buffer]:
         pieces = self.pieces if self.finish is Finish.STORE_PER_PIECE else 1
-        return result_buffers(self.problem, self.parts // self.teams_per_partial, pieces)
+        buffers = result_buffers(self.problem, self.parts // self.teams_per_partial, pieces)
+        for i, how in self.row_sums.items():
+            layers, *shape = buffers[i].shape
+            buffers[i] = Buffer(
+                (layers * how.layers, *with_ones(shape, how.axes)), buffers[i].dtype
+            )
+        return buffers
 
     @property
     def stored_buffers(self) -> list[Buffer]:

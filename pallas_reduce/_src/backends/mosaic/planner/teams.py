@@ -11,6 +11,7 @@ import math
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Split
+from pallas_reduce._src.backends.mosaic.planner import row_sums
 from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
 from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
 from pallas_reduce._src.plan.hardware import Gpu
@@ -36,10 +37,15 @@ def _narrowest_bits(problem: Problem) -> int:
 
 def _sums(problem: Problem) -> int:
     """Rows of accumulators. A backward pass has them even for one row, which needs none."""
-    needed = len(problem.summed_rows) if problem.looped else 0
-    if not problem.graph.is_backward:
-        return needed
-    return max(needed, sum(y.is_row for y in problem.results) - 1)
+    along_row = [i for i in problem.summed_rows if set(problem.summed[i]) & set(problem.axes)]
+    if problem.is_columnar:
+        along_row = []
+    needed = len(problem.summed_rows if problem.looped else along_row)
+    if problem.graph.is_backward:
+        needed = max(needed, sum(y.is_row for y in problem.results) - 1)
+    # Those that need few accumulators count as one together.
+    few = sum(row_sums.has_few_accumulators(problem, i) for i in along_row)
+    return needed - max(few - 1, 0)
 
 
 def _row_vector(problem: Problem) -> int:

@@ -1,0 +1,88 @@
+"""How a team adds up a result that is summed along part of its row.
+
+Such a result is the gradient of an operand with one value for each group of neighbours, or of one
+that repeats along the row. Unless the team adds it up, it is written at full size in float32.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+from pallas_reduce._src.plan.problem import Problem
+
+if TYPE_CHECKING:
+    from pallas_reduce._src.backends.mosaic.planner.kernel import GpuKernel
+
+# With a last axis that is a multiple of this, every vector lies within one group or one period.
+_WHOLE_VECTORS = 8
+_SHORT_PERIOD = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupSum:
+    """The result has one value for each group of neighbours along the last axis.
+
+    Each thread adds up its vector, and then `lanes` neighbouring threads add up theirs. That leaves
+    `layers` partial sums for each group.
+    """
+
+    axes: tuple[int, ...]
+    lanes: int
+    layers: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PeriodicSum:
+    """The result repeats along the row, every `period` vectors. It is summed over `axes`.
+
+    A thread comes back to the same place in the period after `cycle` of its vectors, so it keeps
+    that many accumulators. Each block leaves one layer for each of them.
+    """
+
+    axes: tuple[int, ...]
+    period: int
+    cycle: int
+    layers: int
+
+
+RowSum = GroupSum | PeriodicSum
+
+
+def _summed_axes(problem: Problem, result: int) -> tuple[int, ...]:
+    return tuple(d for d in problem.axes if d in problem.summed[result])
+
+
+def _period(problem: Problem, result: int) -> int | None:
+    """In elements, if the result is summed over the row's first axes and no others."""
+    summed = _summed_axes(problem, result)
+    is_periodic = summed and summed == problem.axes[: len(summed)]
+    return problem.count(problem.axes[len(summed) :]) if is_periodic else None
+
+
+def has_few_accumulators(problem: Problem, result: int) -> bool:
+    """Whether any team that holds a long row needs far fewer than one for each value."""
+    if problem.shape[-1] % _WHOLE_VECTORS:
+        return False
+    period = _period(problem, result)
+    is_short = period is not None and _SHORT_PERIOD % period == 0
+    return is_short or problem.axes[-1] in problem.summed[result]
+
+
+def row_sum(kernel: GpuKernel, result: int) -> RowSum | None:
+    """None if the result is not summed along the row, or if the team cannot add it up."""
+    problem = kernel.problem
+    if problem.is_columnar or problem.shape[-1] % kernel.vector:
+        return None
+    if problem.axes[-1] in problem.summed[result]:
+        vectors = problem.shape[-1] // kernel.vector
+        lanes = math.gcd(vectors, kernel.lanes)
+        return GroupSum(problem.axes[-1:], lanes, layers=vectors // lanes)
+    elements = _period(problem, result)
+    if elements is None or elements > kernel.lanes * kernel.vector:
+        return None
+    period = elements // kernel.vector
+    cycle = min(period // math.gcd(period, kernel.threads * kernel.cluster), kernel.vectors)
+    layers = kernel.pieces * kernel.cluster * cycle
+    return PeriodicSum(_summed_axes(problem, result), period, cycle, layers)
