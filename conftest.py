@@ -11,7 +11,8 @@ os.environ.pop("PALLAS_REDUCE_BACKEND", None)
 
 import jax
 
-jax.config.update("jax_num_cpu_devices", 8)
+# A mesh of 2 x 3 x 2 shows faults in the numbering of devices that smaller ones hide.
+jax.config.update("jax_num_cpu_devices", 12)
 # Users may set these, and the package must then work as it does without them.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

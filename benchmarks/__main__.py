@@ -23,9 +23,10 @@ _WARM_ALLOCATOR = {
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
-        "mode", nargs="?", default="timed", choices=["timed", "static", "plot", "rehearse"],
-        help="time on this device (default), count for an H100, redraw a saved run, or time the"
-        " compilation of the GPU's cases for an H100",
+        "mode", nargs="?", default="timed",
+        choices=["timed", "programs", "static", "plot", "rehearse"],
+        help="time operations (the default) or whole programs on this device, count for an H100,"
+        " redraw a saved run, or time the compilation of the GPU's cases for an H100",
     )  # fmt: skip
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument(
@@ -102,15 +103,20 @@ def main() -> int:
         os.environ["JAX_PLATFORMS"] = "cpu"
         return _rehearse(args)
     saved = args.out / "timed.json"
+    if args.mode in ("timed", "programs") and not _WARM_ALLOCATOR.keys() <= os.environ.keys():
+        # JAX would otherwise take most of a GPU's memory, and leave torch none.
+        shared_gpu = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.6"}
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            shared_gpu | _WARM_ALLOCATOR | dict(os.environ),
+        )
+    if args.mode == "programs":
+        from benchmarks import programs
+
+        programs.print_times(args.only, args.seconds)
+        return 0
     if args.mode == "timed":
-        if not _WARM_ALLOCATOR.keys() <= os.environ.keys():
-            # JAX would otherwise take most of a GPU's memory, and leave torch none.
-            shared_gpu = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.6"}
-            os.execve(
-                sys.executable,
-                [sys.executable, *sys.orig_argv[1:]],
-                shared_gpu | _WARM_ALLOCATOR | dict(os.environ),
-            )
         status = _timed(args, saved)
     if importlib.util.find_spec("matplotlib") is None:
         print("No plot: install matplotlib, then run `python -m benchmarks plot`.")

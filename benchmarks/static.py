@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +15,8 @@ import jax
 import jax.numpy as jnp
 
 import pallas_reduce as pr
+from benchmarks import programs
+from benchmarks.traffic import hlo_traffic
 from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of
 from pallas_reduce._src.backends import mosaic
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
@@ -190,33 +191,10 @@ def measure(case: Case) -> list[Figures]:
     return [_figures(record) for record in pr.explain(fn, *args, target="h100")]
 
 
-_BITS = {"pred": 8, "bf16": 16}
-
-
-def _hlo_bytes(types: str) -> int:
-    total = 0
-    for name, dims in re.findall(r"\b([a-z]+\d*)\[([\d,]*)\]", types):
-        bits = _BITS.get(name) or int(re.sub(r"\D", "", name))
-        total += math.prod(map(int, filter(None, dims.split(",")))) * bits // 8
-    return total
-
-
-def hlo_traffic(compiled: Any) -> tuple[int, int]:
-    """An executable's kernels, and the bytes of their operands and results."""
-    lines = re.findall(
-        r"(%[\w.-]+) = (.*?) ([\w-]+)\((.*?)\)", compiled.as_text().split("\nENTRY ")[1]
-    )
-    sizes = {name: _hlo_bytes(types) for name, types, _, _ in lines}
-    free = ("parameter", "bitcast", "tuple", "get-tuple-element", "constant")
-    kernels = [(name, args) for name, _, op, args in lines if op not in free]
-    moved = (sizes[x] for name, args in kernels for x in {name, *re.findall(r"%[\w.-]+", args)})
-    return len(kernels), sum(moved)
-
-
 def baseline(case: Case) -> list[tuple[int, int]]:
     """XLA's kernels and bytes for plain JAX: forward, and then forward + backward."""
-    programs = _programs(case, WORKLOADS[case.op].plain)
-    return [hlo_traffic(offline.compile_for(fn, *args)) for fn, args in programs]
+    plain = _programs(case, WORKLOADS[case.op].plain)
+    return [hlo_traffic(offline.compile_for(fn, *args)) for fn, args in plain]
 
 
 def _lines(case: Case) -> tuple[list[str], bool]:
@@ -254,4 +232,5 @@ def main(patterns: Sequence[str]) -> int:
             lines, ok = _lines(case)
             print(*lines, sep="\n", flush=True)
             within &= ok
+    within &= programs.print_bytes(patterns)
     return 0 if within else 1

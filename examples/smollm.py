@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-import pathlib
 import statistics
 import time
 from collections.abc import Callable
@@ -15,10 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from examples import llama
+from examples import hub, llama
 from examples.llama import Llama, Parameters
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,18 +93,6 @@ def fine_tune(model: Llama, parameters: Parameters, tokens: Array, steps: int) -
     return [loss for loss, _ in log["pallas_reduce"]]
 
 
-def _folder(name: str) -> pathlib.Path:
-    if pathlib.Path(name).is_dir():
-        return pathlib.Path(name)
-    from huggingface_hub import hf_hub_download
-
-    files = [
-        hf_hub_download(name, file)
-        for file in ("config.json", "tokenizer.json", "model.safetensors")
-    ]
-    return pathlib.Path(files[0]).parent
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.smollm", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
@@ -115,11 +101,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=7, help="of fine-tuning")
     args = parser.parse_args()
 
-    folder = _folder(args.model)
+    folder = hub.folder_of(args.model)
     model, parameters = llama.load(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
-        tokenizer = tokenizer.compile()
+    tokenizer = hub.tokenizer_in(folder)
     chat = f"<|im_start|>user\n{args.prompt}<|im_end|>\n<|im_start|>assistant\n"
     prompt, lesson = (jnp.array(tokenizer.encode(text).ids) for text in (chat, _LESSON * 16))
 

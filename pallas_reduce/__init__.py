@@ -1,5 +1,6 @@
 """Fused reductions for JAX: each byte crosses memory once, forward and backward."""
 
+from pallas_reduce._src.accelerate.transform import accelerate
 from pallas_reduce._src.config import register_kernels, use_backend
 from pallas_reduce._src.explain import explain
 from pallas_reduce._src.fuse import fuse
@@ -23,6 +24,7 @@ from pallas_reduce._src.tuning.search import tune
 __version__ = "0.1.0"
 
 __all__ = [
+    "accelerate",
     "add_layer_norm",
     "add_rms_norm",
     "all",

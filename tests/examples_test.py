@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
-from examples import demo, llama, smollm, split_attention
+import pallas_reduce as pr
+from examples import accelerate, bert, demo, llama, smollm, split_attention
 from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import (
     BACKENDS,
@@ -112,6 +114,31 @@ class ExampleTest(parameterized.TestCase):
         )
         losses = smollm.fine_tune(model, parameters, tokens, 3)
         self.assertLess(losses[-1], losses[0])
+
+    def tiny_bert(self):
+        """Its checkpoint has the names and the layout of the published one."""
+        sizes = dict(num_hidden_layers=1, num_attention_heads=2, hidden_size=32, vocab_size=100)
+        sizes |= dict(intermediate_size=48, max_position_embeddings=64, layer_norm_eps=1e-12)
+        (self.folder / "config.json").write_text(json.dumps({"model_type": "bert", **sizes}))
+        model = bert.Bert(1, 2, 32, 48, 100, 64, 1e-12)
+        types = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 4), "int32"))
+        weights = {}
+        for i, (name, x) in enumerate(flatten_dict(types["params"], sep=".").items()):
+            shape = x.shape[::-1] if name.endswith("kernel") else x.shape
+            name = re.sub("(kernel|embedding)$", "weight", name).replace("Norm.scale", "Norm.gamma")
+            weights[name.replace("Norm.bias", "Norm.beta")] = normal(i, *shape) / 4
+        save_file(weights, self.folder / "model.safetensors")
+        return accelerate.load_bert(self.folder)
+
+    def test_accelerated_models_agree_with_their_originals(self):
+        tokens = (jnp.arange(32) * 7 % 100).reshape(2, 16)
+        self.tiny_llama()
+        models = [accelerate.load_llama(self.folder), self.tiny_bert()]
+        for model in models:
+            self.assertEqual(accelerate.run_here(model, tokens).shape, (2, 16, 100))
+            records = pr.explain(jax.grad(pr.accelerate(model.loss)), model.parameters, tokens)
+            self.assertEqual({record.backend for record in records}, {"llvm"})
+            self.assertGreaterEqual(len(records), 8)  # Two norms, a softmax and a loss, each way.
 
     def test_its_training_step_compiles_for_an_h100(self):
         require_toolchain()

@@ -11,7 +11,17 @@ from typing import Any
 
 import pallas_reduce as pr
 from pallas_reduce import equinox, flax
-from pallas_reduce._src.explain import Record
+from pallas_reduce._src.explain import LeftAlone, Record
+
+TASKS = {
+    "Whole programs and your own functions": "accelerate fuse",
+    "Softmax": "softmax log_softmax logsumexp",
+    "Norms": "layer_norm rms_norm add_layer_norm add_rms_norm standardize center mean_normalize",
+    "Losses": "cross_entropy linear_cross_entropy",
+    "Decoding": "gemv",
+    "Reductions": "sum prod mean var std max min argmax argmin all any",
+    "Seeing and choosing what runs": "explain use_backend tune register_kernels",
+}
 
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature:
@@ -30,7 +40,7 @@ def _prose(item: Any) -> str:
 
 def _function(name: str) -> str:
     fn = getattr(pr, name)
-    return f"## {name}\n\n`pr.{name}{_signature(fn)}`\n\n{_prose(fn)}"
+    return f"### {name}\n\n`pr.{name}{_signature(fn)}`\n\n{_prose(fn)}"
 
 
 def _layers(module: types.ModuleType) -> str:
@@ -39,11 +49,25 @@ def _layers(module: types.ModuleType) -> str:
     return "\n".join([f"## {module.__name__}\n\n{_prose(module)}", *entries])
 
 
+def _task(title: str) -> str:
+    return "\n".join([f"## {title}\n", *map(_function, TASKS[title].split())])
+
+
+def _index() -> str:
+    rows = (
+        f"| {title} | {', '.join(f'[{name}](#{name})' for name in names.split())} |\n"
+        for title, names in TASKS.items()
+    )
+    return "| Task | Functions |\n|---|---|\n" + "".join(rows)
+
+
 def text() -> str:
+    if unlisted := set(pr.__all__).difference(*map(str.split, TASKS.values())):
+        raise ValueError(f"Give {sorted(unlisted)} a place in TASKS.")
     head = "# API reference\n\n`make docs` builds this page from the docstrings.\n"
-    records = f"## The records of explain\n\n{_prose(Record)}"
+    records = f"### The records of explain\n\n{_prose(Record)}\n{_prose(LeftAlone)}"
     layers = map(_layers, (flax, flax.linen, equinox))
-    return "\n".join([head, *map(_function, sorted(pr.__all__)), records, *layers])
+    return "\n".join([head, _index(), *map(_task, TASKS), records, *layers])
 
 
 if __name__ == "__main__":

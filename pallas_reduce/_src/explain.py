@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.extend.core import jaxprs_in_params
 
-from pallas_reduce._src import compat
+from pallas_reduce._src import advice, compat, remarks, step_tracing
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.backends.choice import choose
+from pallas_reduce._src.compat import equations
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
-from pallas_reduce._src.primitive import lowering
+from pallas_reduce._src.primitive import auto, lowering
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.row_map import PRIMITIVES
+from pallas_reduce._src.primitive.row_map import row_map_p
+
+# An equation, after those that it lies in.
+Path = Sequence[compat.Equation]
 
 
 class Share(NamedTuple):
@@ -37,13 +38,16 @@ class Record:
     """One call. The fields `name`, `backend` and `reason` stay; the others may change.
 
     Attributes:
-      name: the operation's, or the fused function's. A backward call's ends in `_bwd`.
+      name: the operation's, or the fused function's. A cluster of `accelerate` has its named scope,
+        or else its source line. A backward call's ends in `_bwd`.
       backend: "mosaic", "triton", "llvm" or "xla".
       reason: why it has that back end, in words.
-      shape: one device's share of the call.
+      shape: one device's share of the call. On an Auto mesh, the whole call.
       schedule: how the kernels lay a row over threads, or None on XLA.
       passes: how often a row is read from main memory, or None on XLA.
-      plan: every launch of the call, or None on XLA. It prints as one line for each.
+      plan: every launch of the call, or None on XLA. It prints as one line for each. On an Auto
+        mesh these three are None too, since XLA chooses the shares while it compiles.
+      advice: how the program around the call could move fewer bytes, or None.
     """
 
     name: str
@@ -53,31 +57,49 @@ class Record:
     schedule: str | None
     passes: int | None
     plan: Plan | None
+    advice: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftAlone:
+    """Reductions that `accelerate` has left to XLA.
+
+    Attributes:
+      name: their named scope and their source line.
+      reason: why, in words.
+    """
+
+    name: str
+    reason: str
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 class Explanation(tuple[Record, ...]):
-    """A tuple of records that prints as a table."""
+    """A tuple of records that prints as a table. `left_alone` is what `accelerate` left to XLA."""
 
-    def __repr__(self) -> str:
-        if not self:
-            return "No pallas_reduce calls."
-        rows = [["call", "shape", "back end", "schedule", "reads", "why"]]
+    left_alone: tuple[LeftAlone, ...] = ()
+
+    def _calls(self) -> str:
+        rows: list[Sequence[object]] = [["call", "shape", "back end", "schedule", "reads", "why"]]
         for r in self:
             first, *later = str(r.plan).split("\n")
             why = f"{r.reason}: {first}" if r.plan else r.reason
-            cells = r.name, r.shape, r.backend, r.schedule or "-", r.passes or "-", why
-            rows.append(list(map(str, cells)))
-            rows += [[""] * 5 + [f"then {launch}"] for launch in later]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            rows.append([r.name, r.shape, r.backend, r.schedule or "-", r.passes or "-", why])
+            more = [f"then {launch}" for launch in later] + ([r.advice] if r.advice else [])
+            rows += [[""] * 5 + [line] for line in more]
+        return _table(rows)
 
-
-def _equations(jaxpr: compat.Jaxpr) -> Iterator[compat.Equation]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive in PRIMITIVES:
-            yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+    def __repr__(self) -> str:
+        tables = [self._calls() if self else "No pallas_reduce calls."]
+        if self.left_alone:
+            rows = [(x.name, x.reason) for x in self.left_alone]
+            tables.append(_table([("left alone by accelerate", "why"), *rows]))
+        return "\n\n".join(tables)
 
 
 def _target(name: str | None) -> Target:
@@ -95,53 +117,105 @@ def _target(name: str | None) -> Target:
 
 
 def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Share]:
-    """Goes through the lowering's own partitioning, with back ends that only report."""
     call = Call(**eqn.params)
-    found = []
-    mesh = call.space.sharding.mesh
-    target = dataclasses.replace(target, is_partitioned=lowering.is_partitioned(call, devices))
-
-    def report(problem: Problem, _: Sequence[Array]) -> list[Array]:
-        found.append(Share(problem, call.backend, target))
-        return [jnp.zeros(y.shape, y.dtype) for y in problem.results]
-
-    avals = [compat.with_varying_axes(v.aval, frozenset()) for v in eqn.invars]
-    manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_types(), call.program.precision():
-        jax.make_jaxpr(functools.partial(lowering.partition, call, report), axis_env=manual)(*avals)
-    return found
+    if lowering.is_partitioned(call, devices):
+        target = dataclasses.replace(target, is_partitioned=True, mesh_obstacle=auto.obstacle())
+    problems = lowering.problems_of(call, [v.aval for v in eqn.invars])
+    return [Share(problem, call.backend, target) for problem in problems]
 
 
 def calls_in(fn: Callable[..., Any], args: Sequence[Any], target: str | None) -> list[Share]:
     where = _target(target)
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(args))
-    devices = max((s.num_devices for s in shardings if s is not None), default=1)
-    # A fresh function, so that a stale trace cannot answer for another back end.
-    jaxpr = compat.without_dead_code(jax.make_jaxpr(lambda *given: fn(*given))(*args))
-    return [share for eqn in _equations(jaxpr) for share in _shares(eqn, where, devices)]
+    step = step_tracing.trace(fn, args, {})
+    calls = (eqn for *_, eqn in step_tracing.walk(step.jaxpr) if eqn.primitive is row_map_p)
+    return [share for eqn in calls for share in _shares(eqn, where, step.devices)]
 
 
 def _record(problem: Problem, requested: str, target: Target) -> Record:
     choice = choose(problem, requested, target)
     plan = choice.plan
-    known = problem.graph.name, plan.backend, choice.reason, problem.shape
+    name = problem.graph.name
     if plan.backend == FALLBACK.name:
-        return Record(*known, schedule=None, passes=None, plan=None)
-    return Record(*known, schedule=str(plan.schedule), passes=plan.reads, plan=plan)
+        return Record(name, plan.backend, choice.reason, problem.shape, None, None, None)
+    if target.is_partitioned:
+        keeps = requested == "auto" and problem.graph.whole is None
+        uneven = "keeps uneven ones for itself" if keeps else "gathers uneven ones"
+        reason = f"{choice.reason}; on Auto mesh axes XLA chooses the shares, and {uneven}"
+        return Record(name, plan.backend, reason, problem.shape, None, None, None)
+    schedule = str(plan.schedule)
+    return Record(name, plan.backend, choice.reason, problem.shape, schedule, plan.reads, plan)
 
 
-def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Explanation:
-    """Lists the calls in `fn(*args)`, each with its back end, its plan and the reason.
+def _scope(path: Path) -> str:
+    return "/".join(name for eqn in path for name in equations.scopes(eqn))
 
-    Nothing is compiled or run, and arguments may be `jax.ShapeDtypeStruct`s. Pass a gradient to see
-    backward calls too. Each record's `name`, `backend` and `reason` fields are stable; plans and
-    wording may change between releases.
+
+def _up_to_the_cluster(path: Path) -> Path:
+    """The part of a path that leads to a cluster's call, or nothing."""
+    for i, eqn in enumerate(path):
+        if any(isinstance(note.content, remarks.Fused) for note in equations.notes(eqn)):
+            return path[: i + 1]
+    return ()
+
+
+def _records(step: step_tracing.Step, target: Target) -> Iterator[Record]:
+    tips: dict[int, collections.deque[str | None]] = collections.defaultdict(collections.deque)
+    for eqn, tip in advice.for_each_call(step.jaxpr):
+        tips[id(eqn)].append(tip)
+    for path in step_tracing.walk(step.jaxpr):
+        eqn = path[-1]
+        if eqn.primitive is not row_map_p:
+            continue
+        tip = tips[id(eqn)].popleft() if tips[id(eqn)] else None
+        for share in _shares(eqn, target, step.devices):
+            record = _record(*share)
+            if cluster := _up_to_the_cluster(path):
+                name = _scope(cluster) or equations.location(cluster[-1])
+                yield dataclasses.replace(
+                    record, name=record.name.replace(remarks.CLUSTER, name, 1)
+                )
+            else:
+                is_kernel = record.backend != FALLBACK.name
+                yield dataclasses.replace(record, advice=tip if is_kernel else None)
+                tip = None
+
+
+def _left_alone(paths: Iterable[Path]) -> list[LeftAlone]:
+    """Derivatives inherit an equation's note, so each note counts once."""
+    found: dict[equations.Note, LeftAlone] = {}
+    with_kernels: set[equations.Note] = set()
+    for path in paths:
+        if path[-1].primitive is row_map_p:
+            with_kernels.update(note for eqn in path for note in equations.notes(eqn))
+        for note in equations.notes(path[-1]):
+            if note not in found and note.content.reason:
+                name = " ".join(filter(None, [_scope(path), equations.location(path[-1])]))
+                found[note] = LeftAlone(name, note.content.reason)
+    return [entry for note, entry in found.items() if note not in with_kernels]
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Lists the calls in `fn(*args, **kwargs)`, each with its back end, its plan and the reason.
+
+    Nothing is compiled or run, and arrays may be `jax.ShapeDtypeStruct`s. Arguments may be static,
+    and modules that would change their state are left as they are. Pass a gradient to see backward
+    calls too. Each record's `name`, `backend` and `reason` fields are stable; plans and wording may
+    change between releases.
+
+    The result is a tuple of records. Its attribute `left_alone` has the reductions that
+    `accelerate` has left to XLA, each with a `name` and a `reason`.
 
     Args:
       target: None for the default device, "cpu", "rocm", "tpu", or one of "a100", "l4", "h100",
-        "h200" and "b200". No such device is needed.
+        "h200" and "b200". No such device is needed. It is never passed on to `fn`.
 
     >>> pr.explain(pr.softmax, jnp.zeros((8, 4096)), target="tpu")[0].backend
     'xla'
     """
-    return Explanation(_record(*share) for share in calls_in(fn, args, target))
+    where = _target(target)
+    step = step_tracing.trace(fn, args, kwargs)
+    explanation = Explanation(_records(step, where))
+    explanation.left_alone = tuple(_left_alone(step_tracing.walk(step.jaxpr)))
+    return explanation

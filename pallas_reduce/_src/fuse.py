@@ -124,8 +124,9 @@ def fuse(
     """Turns a function of one row into one fused call over all rows, forward and backward.
 
     The function is written in jax.numpy, with elementwise operations and reductions of the whole
-    row. Operands broadcast as in NumPy. It sees those that span `axis` as 1-D rows and the others
-    as scalars, with 16-bit floats as float32. Like a jitted function, it is traced once per shape.
+    row. Operands broadcast as in NumPy. One that varies along `axis` arrives as a 1-D row, and any
+    other as a scalar. 16-bit floats arrive as float32. Like a jitted function, it is traced once
+    per shape.
 
     Args:
       fn: maps rows and scalars to a row, a scalar, or any pytree of them.
@@ -133,7 +134,7 @@ def fuse(
       keepdims: whether scalar results keep those axes, with size 1.
       out_dtype: what float results are rounded to. The default is the first float operand's dtype,
         with one warning if that rounds a float32 scalar, such as a loss.
-      axis_name: inside `shard_map`, the mesh axes over which the first of `axis` is sharded.
+      axis_name: inside `shard_map`, the mesh axes that the first reduced axis is sharded over.
 
     >>> @pr.fuse
     ... def l2_normalize(row):

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from benchmarks import timed
-from benchmarks.static import hlo_traffic
+from benchmarks.traffic import hlo_traffic
 from benchmarks.workloads import WORKLOADS
 from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule
 from tests.helpers import python, require_toolchain

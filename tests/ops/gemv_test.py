@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from benchmarks.static import hlo_traffic
+from benchmarks.traffic import hlo_traffic
 from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import (
     BACKENDS,

@@ -41,6 +41,11 @@ def head_and_argmax(h, m):
     return jax.grad(both, (0, 1), has_aux=True)(h, m)
 
 
+def equal_results(x):
+    a, b = pr.fuse(lambda row: (pr.center(row), pr.center(row)))(x)
+    return pr.softmax(a), pr.rms_norm(b)
+
+
 def in_a_loop(x):
     return lax.scan(lambda x, _: (pr.softmax(x), None), x, length=3)[0]
 
@@ -64,6 +69,7 @@ PROGRAMS = {
     "logits and their argmax": (head_and_argmax, [THIN, HEAD], (), 0, 2.1),
     "another array is donated": (lambda y, x: (y + 1, pr.rms_norm(x)), [X, X], 0, 0, 1),
     "equal calls": (lambda x, y: (pr.softmax(x), pr.softmax(y)), [X, X], 0, 1, 2),
+    "equal results": (equal_results, [X], (), 0, 3),
     "a loop's carry": (in_a_loop, [X], 0, 0, 0),
     "residual blocks in a loop": (residual_loop, [X, SQUARE], 0, 0, 2),
 }  # fmt: skip

@@ -1,7 +1,6 @@
 """Meshes: kernels on each shard, and no collective but the ones that the mathematics needs."""
 
 import collections
-import re
 import socket
 import subprocess
 import sys
@@ -14,28 +13,12 @@ from jax import P
 from jax.sharding import AxisType
 
 import pallas_reduce as pr
-from tests.helpers import ROOT, assert_close, normal, require_toolchain
+from tests.helpers import ROOT, assert_close, normal
+from tests.primitive.meshes import collectives_in, kernels_in, mesh_of, train
 from tools.ptx import offline
 
 X, G, SCALE = normal(0, 16, 64), normal(1, 16, 64), normal(2, 64)
 LABELS = np.arange(16, dtype="i4") * 4 + 1
-KERNEL = {"cpu": 'custom_call_target="pallas_reduce_', "h100": 'custom_call_target="mosaic_gpu'}
-
-
-def mesh_of(kind, target="cpu", shape=(8,), names=("d",)):
-    if target != "cpu":
-        require_toolchain()
-    devices = jax.devices() if target == "cpu" else offline.devices(target, 8)
-    kinds = kind if isinstance(kind, tuple) else (kind,) * len(shape)
-    return jax.sharding.Mesh(np.array(devices).reshape(shape), names, axis_types=kinds)
-
-
-def train(fn):
-    def step(g, *args):
-        y, pull = jax.vjp(fn, *args)
-        return y, [d for d in pull(g) if d.dtype != jax.dtypes.float0]
-
-    return step
 
 
 def norm(x, scale):
@@ -59,14 +42,11 @@ class ShardingTest(parameterized.TestCase):
             got = compiled(*map(jax.device_put, args, shardings))
             with pr.use_backend("xla"):
                 assert_close(got, jax.jit(reference or fn)(*args), atol=1e-5)
-        text = compiled.as_text()
-        found = re.findall(
-            r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(",
-            text,
+        return kernels_in(compiled), collections.Counter(
+            kind for kind, _ in collectives_in(compiled)
         )
-        return text.count(KERNEL[target]), collections.Counter(found)
 
-    @parameterized.product(style=["explicit", "shard_map", "named on auto"], target=["cpu", "h100"])
+    @parameterized.product(style=["explicit", "shard_map", "auto"], target=["cpu", "h100"])
     def test_sharded_rows_need_only_the_weight_gradients_sum(self, style, target):
         mesh = mesh_of(AxisType.Auto if "auto" in style else AxisType.Explicit, target)
         fn = (
@@ -74,12 +54,9 @@ class ShardingTest(parameterized.TestCase):
             if style == "shard_map"
             else norm
         )
-        with pr.use_backend(
-            {"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"
-        ):
-            kernels, collectives = self.run_sharded(
-                train(fn), (G, X, SCALE), (P("d"), P("d"), P()), mesh, target, train(norm)
-            )
+        kernels, collectives = self.run_sharded(
+            train(fn), (G, X, SCALE), (P("d"), P("d"), P()), mesh, target, train(norm)
+        )
         self.assertEqual((kernels, collectives), (4, {"all-reduce": 1}))
 
     @parameterized.parameters(True, False)
@@ -93,14 +70,11 @@ class ShardingTest(parameterized.TestCase):
         self.assertEqual(counts, (0, {"all-reduce": 1}))
 
     @parameterized.parameters([AxisType.Auto], [(AxisType.Explicit, AxisType.Auto)])
-    def test_auto_axes_take_xla_with_no_gather(self, kind):
+    def test_auto_axes_have_kernels_and_no_gather(self, kind):
         mesh, spec = mesh_of(kind, shape=(4, 2), names=("d", "e")), P(("d", "e"))
-        self.assertEqual(self.run_sharded(norm, (X, SCALE), (spec, P()), mesh), (0, {}))
-        for record in pr.explain(norm, jax.device_put(X, jax.NamedSharding(mesh, spec)), SCALE):
-            self.assertEqual(record.backend, "xla")
-            self.assertIn("Auto mesh axes", record.reason)
+        self.assertEqual(self.run_sharded(norm, (X, SCALE), (spec, P()), mesh), (2, {}))
 
-    @parameterized.product(style=["explicit", "shard_map", "named on auto"], target=["cpu", "h100"])
+    @parameterized.product(style=["explicit", "shard_map", "auto"], target=["cpu", "h100"])
     def test_sharded_classes_need_one_small_gather(self, style, target):
         mesh = mesh_of(AxisType.Auto if "auto" in style else AxisType.Explicit, target)
         specs = P(None, "d"), P()
@@ -113,12 +87,9 @@ class ShardingTest(parameterized.TestCase):
             fn = jax.shard_map(
                 lambda *a: loss(*a, axis_name="d"), mesh=mesh, in_specs=specs, out_specs=P()
             )
-        with pr.use_backend(
-            {"cpu": "llvm", "h100": "mosaic"}[target] if "named" in style else "auto"
-        ):
-            counts = self.run_sharded(
-                train(fn), (G[:, 0], X, LABELS), (P(), *specs), mesh, target, train(loss)
-            )
+        counts = self.run_sharded(
+            train(fn), (G[:, 0], X, LABELS), (P(), *specs), mesh, target, train(loss)
+        )
         self.assertEqual(counts, (2, {"all-gather": 1}))
 
     def test_a_kernel_with_atomics_runs_on_an_auto_mesh(self):

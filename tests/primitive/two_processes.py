@@ -31,25 +31,27 @@ def main(port, rank):
     with mock.patch.object(
         _jax, "make_gloo_tcp_collectives", mock.Mock(side_effect=on_loopback)
     ) as gloo:
-        mesh = jax.make_mesh((2, 2), ("classes", "rows"))
+        devices = np.reshape(jax.devices(), (2, 2))
     gloo.assert_called_once()
 
     rng = np.random.default_rng(0)
     args = rng.random((8, 64), "f4"), rng.random(64, "f4"), np.arange(8, dtype="i4") * 9
     step = jax.jit(jax.value_and_grad(loss, (0, 1)))
     want = jax.device_get(step(*args))
-    shardings = [
-        jax.NamedSharding(mesh, s) for s in (P("rows", "classes"), P("classes"), P("rows"))
-    ]
-    sharded = [
-        jax.make_array_from_callback(x.shape, s, x.__getitem__)
-        for x, s in zip(args, shardings, strict=True)
-    ]
-    with jax.set_mesh(mesh):
-        got = step(*sharded)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        for shard in a.addressable_shards:
-            np.testing.assert_allclose(shard.data, b[shard.index], rtol=2e-5, atol=1e-7)
+    specs = P("rows", "classes"), P("classes"), P("rows")
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        mesh = jax.sharding.Mesh(devices, ("classes", "rows"), (kind, kind))
+        sharded = [
+            jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
+            for x, spec in zip(args, specs, strict=True)
+        ]
+        with jax.set_mesh(mesh):
+            compiled = step.lower(*sharded).compile()
+            got = compiled(*sharded)
+        assert compiled.as_text().count('custom_call_target="pallas_reduce_') >= 4
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+            for shard in a.addressable_shards:
+                np.testing.assert_allclose(shard.data, b[shard.index], rtol=2e-5, atol=1e-7)
     print(f"agrees on {mesh.size} devices")
 
 

@@ -57,6 +57,8 @@ def missing() -> str | None:
         return "the CUDA toolchain is not installed: pip install '.[toolchain]'"
     if (plugin := importlib.metadata.version("jax-cuda13-plugin")) != jax.__version__:
         return f"the CUDA plugin has version {plugin}, and jax {jax.__version__}"
+    if jax.default_backend() == "cpu" and jax.config.jax_platforms != "cpu":
+        return "without a GPU, the CUDA plugin needs JAX_PLATFORMS=cpu"
     return None
 
 

@@ -92,6 +92,7 @@ class Backend:
       dtypes: the names of those that it takes, or None for all.
       options: what a tuned plan may set, each with its values, the likelier ones first.
       unavailable: why this process cannot use it at all.
+      toolchain: what else its code depends on, beside this package and JAX.
       unsuited: why it cannot serve a target on one of its platforms.
       too_large: why it cannot take a problem of so many elements.
       slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes.
@@ -109,6 +110,7 @@ class Backend:
     dtypes: frozenset[str] | None = KERNEL_DTYPES
     options: Options = dataclasses.field(default_factory=dict)
     unavailable: Callable[[], str | None] = _no_reason
+    toolchain: Callable[[], object] = _no_reason
     unsuited: Callable[[Target], str | None] = _no_reason
     too_large: Callable[[int], str | None] = _no_reason
     slow_graph: Callable[[Graph], str | None] = _no_reason

@@ -35,12 +35,8 @@ def _why_not_here(backend: Backend, problem: Problem, target: Target) -> str | N
     """What rules a back end out whatever the program computes."""
     if reason := _why_unreachable(backend, target):
         return reason
-    if target.is_partitioned:
-        return (
-            "XLA partitions this call over Auto mesh axes. Kernels run on Explicit axes, inside a"
-            " shard_map over all axes, or where a back end is named under jax.set_mesh with only"
-            " Auto axes"
-        )
+    if target.mesh_obstacle:
+        return f"XLA partitions this call over Auto mesh axes, and {target.mesh_obstacle}"
     if any(map(jax.export.is_symbolic_dim, problem.shape)):
         return "the shape is symbolic"
     return backend.too_large(problem.size)

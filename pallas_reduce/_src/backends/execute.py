@@ -20,7 +20,7 @@ from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
 
 # One kernel. JAX lowers equal equations once, so equal kernels are written once in a program. It
-# also hides a kernel's references, which `custom_partitioning` would refuse as effects.
+# also hides a kernel's references, which would count as effects of the call.
 _launch_p = Primitive("row_kernel")
 _launch_p.multiple_results = True
 

@@ -118,7 +118,9 @@ def gemv(
 ) -> Array:
     """`epilogue(w[M, K] @ x[..., K] + bias)`, summed in float32 and returned in x's dtype.
 
-    Up to eight vectors share one read of `w`. Larger batches go to XLA's matrix product.
+    Up to eight vectors share one read of `w`. For larger batches and 8-bit floats there is no
+    kernel: "auto" takes XLA, and a named back end raises. A Flax kernel is `[K, M]`, so transpose
+    it once, when you load it.
 
     Args:
       w: floats, or integers such as int8 and int4 with `scales`. They are decoded in the kernel.

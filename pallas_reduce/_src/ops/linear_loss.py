@@ -110,8 +110,9 @@ def linear_cross_entropy(
     `x` is `[..., H]` and `weight` is `[H, classes]`. The classes are taken in chunks, and the
     backward pass computes each chunk's logits again: four products where plain JAX has three.
 
-    >>> pr.linear_cross_entropy(jnp.ones((2, 4)), jnp.ones((4, 1)), jnp.array([0, 0]))
-    Array([0., 0.], dtype=float32)
+    >>> weight = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5]]))
+    >>> print(pr.linear_cross_entropy(jnp.eye(2), weight, jnp.array([0, 1])).round(2))
+    [1.39 0.69]
     """
     options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
     return _linear_cross_entropy(

@@ -160,8 +160,10 @@ def cross_entropy(
       softcap: first replaces the logits by `softcap * tanh(logits / softcap)`. -inf stays.
       axis_name: inside `shard_map`, the mesh axes that the classes are sharded over.
 
-    >>> pr.cross_entropy(jnp.zeros((3, 1)), jnp.array([0, -100, 7]), ignore_index=-100)
-    Array([ 0.,  0., nan], dtype=float32)
+    >>> logits = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5], [0.5, 0.5]]))
+    >>> loss = pr.cross_entropy(logits, jnp.array([0, -100, 7]), ignore_index=-100)
+    >>> print(loss.round(2))  # -log(0.25), an ignored row, and a label out of range.
+    [1.39 0.    nan]
     """
     options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
     return _cross_entropy(

@@ -176,8 +176,8 @@ def layer_norm(
     """`(x - mean) / sqrt(variance + epsilon) * (scale + scale_offset) + offset`, in x's dtype.
 
     Args:
-      scale: has the shape of the reduced axes, in ascending order, or the rank of `x` and
-        broadcasts against it. Without one, `scale_offset` does nothing.
+      scale: shaped like the reduced axes, such as `[n]` for `x[b, t, n]`. With as many axes as `x`
+        it broadcasts, so `[b, 1, n]` is one for each example. `scale_offset` needs a scale.
       offset: shaped like a scale.
       where: the values that count towards the statistics. All positions are normalized.
       axis_name: inside `shard_map`, the mesh axes that `axis` is sharded over.

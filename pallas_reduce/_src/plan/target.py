@@ -15,6 +15,7 @@ class Target:
 
     Attributes:
       is_partitioned: whether XLA will split the call over devices.
+      mesh_obstacle: why no kernel can run on the shares of that split.
       doubt: why the GPU is not known for sure.
       obstacle: why code that is fixed to the default GPU while lowering would abort the process.
       donated: the inputs whose memory a result should take.
@@ -25,6 +26,7 @@ class Target:
     device: str
     gpu: Gpu | None = None
     is_partitioned: bool = False
+    mesh_obstacle: str | None = None
     is_export: bool = False
     doubt: str | None = None
     obstacle: str | None = None

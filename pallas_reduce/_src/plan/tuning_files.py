@@ -161,8 +161,18 @@ def _entries(path: pathlib.Path, options: OptionsByBackend) -> dict[Key, Any]:
     return _loaded[path][1]
 
 
+def _paths() -> list[pathlib.Path]:
+    return [*_given, default_path(), *sorted(_SHIPPED.glob("*.json"))]
+
+
+def all_plans(device: str, options: OptionsByBackend) -> list[tuple[Key, Settings]]:
+    """Those for one device, in the order in which they are looked up."""
+    entries = (item for path in _paths() for item in _entries(path, options).items())
+    return [(key, entry["plan"]) for key, entry in entries if key.device == device]
+
+
 def look_up(key: Key, options: OptionsByBackend) -> Entry | None:
-    for path in (*_given, default_path(), *sorted(_SHIPPED.glob("*.json"))):
+    for path in _paths():
         if entry := _entries(path, options).get(key):
             return Entry(path, entry["plan"])
     return None

@@ -1,80 +1,204 @@
-"""Kernels on Auto meshes, through `custom_partitioning`.
+"""Kernels on Auto meshes, where XLA chooses each device's share while it compiles.
 
-That rules out `jax.export` and, by default, the persistent compilation cache. So it is only used
-where a kernel back end is chosen by name.
+A call is lowered as plain XLA code, its *shadow*, followed by a custom call that takes the operands
+and the shadow's results. Shardings spread through the shadow as through any code. XLA's partitioner
+then asks `_partition` what each device runs. The answer is either our kernels, and the shadow is
+dead code, or else the shadow's results.
+
+JAX's `custom_partitioning` would put an address into the module, so that the persistent cache
+never hits, and it has no way back to XLA's own code.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.experimental.custom_partitioning import custom_partitioning
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
-from pallas_reduce._src.backends.catalog import FALLBACK
-from pallas_reduce._src.primitive import shards
+from pallas_reduce._src.compat import partitioner
+from pallas_reduce._src.compat.partitioner import HloShape, HloSharding
+from pallas_reduce._src.plan.target import Target
+from pallas_reduce._src.primitive import auto_keys, auto_layouts, shards
+from pallas_reduce._src.primitive.auto_layouts import Devices, Layout
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.shards import Runner
+
+_CUSTOM_CALL = "row_map_on_auto_mesh"
+# One device's module, the shardings that it takes, and the sharding of its results.
+Answer = tuple[bytes, Sequence[HloSharding], HloSharding]
 
 
-def applies(call: Call) -> bool:
-    mesh = call.space.sharding.mesh
-    return call.backend not in ("auto", FALLBACK.name) and mesh.size > 1 and mesh.are_all_axes_auto
+def obstacle(ctx: compat.LoweringContext | None = None) -> str | None:
+    """Why no call of this program can have kernels on an Auto mesh."""
+    if ctx and (compat.is_export(ctx) or partitioner.may_be_compiled_elsewhere(ctx)):
+        return "the program may be compiled by another process"
+    if auto_keys.source_hash() is None:
+        return "this package's source cannot be read, so stale cache entries cannot be told apart"
+    return partitioner.lacking()
 
 
-def _common_spec(
-    call: Call, mesh: jax.sharding.Mesh, operands: Sequence[compat.Aval]
-) -> list[shards.Names]:
-    """The largest operands decide. A mesh axis is used once, and only where it divides evenly."""
-    shape = call.space.shape
-    spec = [shards.Names()] * call.space.ndim
-    for x in sorted(operands, key=lambda x: -math.prod(x.shape)):
-        for d, names in enumerate(shards.mesh_axes(x.sharding.spec, len(shape))):
-            is_free = not spec[d] and not any(name in taken for name in names for taken in spec)
-            if is_free and x.shape[d] % math.prod(mesh.shape[name] for name in names) == 0:
-                spec[d] = names
-    return spec
+def needs_kernels(call: Call) -> bool:
+    """Whether the shadow is no answer, even if arrays must then be gathered.
+
+    A named back end never falls back. And where a program's calls must agree on the bits of a
+    function, one of them cannot go to XLA alone.
+    """
+    return call.backend != "auto" or call.program.graph.whole is not None
 
 
-def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
-    """Runs a call with `run` on each device's share of it, once XLA has chosen the shares."""
-    shape = call.space.shape
-    results = call.result_types
+@dataclasses.dataclass
+class _Job:
+    """All that the callback needs. It runs at compile time, after the user's `with` blocks end."""
 
-    def on_shards(mesh: jax.sharding.Mesh, given: Sequence[compat.Aval], _: object) -> Any:
-        spec = _common_spec(call, mesh, given)
+    call: Call
+    target: Target
+    devices: Devices
+    platforms: tuple[str, ...]
+    client: Any
+    has_64_bits: bool
+    default_device: Any
+    answers: dict[str, Answer] = dataclasses.field(default_factory=dict)
 
-        def sharding(x: compat.Aval) -> jax.NamedSharding:
-            entries = zip(spec, x.shape, shape, strict=True)
-            return jax.NamedSharding(
-                mesh, jax.P(*(n if size == full else () for n, size, full in entries))
+    def module(
+        self,
+        fn: Callable[..., Sequence[Array]],
+        layout: Layout,
+        arrays: Sequence[HloShape],
+        shardings: Sequence[HloSharding],
+    ) -> bytes:
+        types = [
+            jax.ShapeDtypeStruct(sharding.tile(x).dimensions(), x.numpy_dtype())
+            for x, sharding in zip(arrays, shardings, strict=True)
+        ]
+        with (
+            jax.enable_x64(self.has_64_bits),
+            jax.default_device(self.default_device),
+            compat.unchecked_types(),
+            compat.outside_mesh(),
+            compat.without_triton_notice(),
+        ):
+            return partitioner.module_of_one_device(
+                fn, types, layout.whole, self.platforms, self.client
             )
 
-        def local(*arrays: Array) -> list[Array]:
-            with compat.unchecked_types():
-                return shards.run_shard(call, spec, run, *arrays)
 
-        return mesh, local, [sharding(y) for y in results], tuple(map(sharding, given))
+# Each lowered module keeps its jobs alive.
+_jobs: weakref.WeakValueDictionary[bytes, _Job] = weakref.WeakValueDictionary()
 
-    def factors(arrays: Sequence[compat.Aval], label: str) -> str:
-        return ", ".join(
-            " ".join(
-                f"d{d}" if size == shape[d] else f"{label}{i}_{d}" for d, size in enumerate(x.shape)
-            )
-            for i, x in enumerate(arrays)
+
+def _layout_for_kernels(
+    job: _Job, arrays: Sequence[HloShape], shardings: Sequence[HloSharding]
+) -> Layout | None:
+    shapes = [tuple(x.dimensions()) for x in arrays]
+    found = auto_layouts.found_layout(job.call, job.devices, shapes, shardings)
+    safe = found and auto_layouts.safe_part(job.call, found)
+    if needs_kernels(job.call):
+        return safe or auto_layouts.uncut(job.call, job.devices)
+    return safe if safe == found else None
+
+
+def _kernels(
+    job: _Job,
+    layout: Layout,
+    arrays: Sequence[HloShape],
+    shardings: Sequence[HloSharding],
+    result: HloShape,
+) -> Answer:
+    call = job.call
+    count = len(arrays) - len(call.summed)
+    wanted = [layout.sharding_of(tuple(x.dimensions()), call.space.shape) for x in arrays]
+    given = [*wanted[:count], *shardings[count:]]
+    run = functools.partial(execute.run, requested=call.backend, target=job.target)
+
+    def share(*local: Array) -> list[Array]:
+        with jax.named_scope(call.program.name):
+            return shards.run_shard(call, layout.spec, run, *local[:count])
+
+    module = job.module(share, layout, arrays, given)
+    return module, given, partitioner.of_results(result, wanted[count:])
+
+
+def _shadow(
+    job: _Job, arrays: Sequence[HloShape], shardings: Sequence[HloSharding], result: HloShape
+) -> Answer:
+    count = len(job.call.summed)
+    layout = auto_layouts.uncut(job.call, job.devices)
+    module = job.module(lambda *local: local[-count:], layout, arrays, shardings)
+    return module, shardings, partitioner.of_results(result, shardings[-count:])
+
+
+def _answer(
+    job: _Job, arrays: Sequence[HloShape], shardings: Sequence[HloSharding], result: HloShape
+) -> Answer:
+    try:
+        if layout := _layout_for_kernels(job, arrays, shardings):
+            return _kernels(job, layout, arrays, shardings, result)
+    except Exception as error:
+        if needs_kernels(job.call):
+            raise
+        warnings.warn(
+            f"pallas_reduce: {job.call.program.name} runs on XLA, since its kernels could not be"
+            f" made for this Auto mesh ({type(error).__name__}: {error}).",
+            RuntimeWarning,
+            stacklevel=1,
         )
+    return _shadow(job, arrays, shardings, result)
 
-    # Errors are clearer from here than from inside XLA's partitioner.
-    jax.eval_shape(functools.partial(shards.run_shard, call, (), run), *operands)
-    whole = custom_partitioning(
-        lambda *arrays: shards.run_shard(call, (), execute.run_without_kernels, *arrays)
+
+def _partition(
+    arrays: Sequence[HloShape],
+    shardings: Sequence[HloSharding],
+    result: HloShape,
+    _: HloSharding,
+    key: bytes,
+) -> Answer:
+    """XLA calls this at each call site, with the operands and then the shadow's results."""
+    job = _jobs[key]
+    if (cuts := repr(shardings)) not in job.answers:
+        job.answers[cuts] = _answer(job, arrays, shardings, result)
+    return job.answers[cuts]
+
+
+def _sharding_rule(operands: Sequence[compat.Aval], results: Sequence[compat.Aval]) -> str:
+    """Each result is sharded like its shadow. The operands are tied to nothing."""
+    factors = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
+    arrays = [{next(factors): size for size in x.shape} for x in (*operands, *results)]
+    dims = [f"[{', '.join(x)}]" for x in arrays]
+    sizes = ", ".join(f"{name}={size}" for x in arrays for name, size in x.items())
+    mapping = f"({', '.join(dims)})->({', '.join(dims[len(operands) :])})"
+    return f"#sdy.op_sharding_rule<{mapping} {{{sizes}}}, custom>"
+
+
+def offer_kernels(
+    ctx: compat.LoweringContext,
+    call: Call,
+    target: Target,
+    operands: Sequence[Any],
+    shadow: Sequence[Any],
+) -> list[Any]:
+    """The call's results, which XLA's partitioner will take from kernels or from the shadow."""
+    partitioner.register(_CUSTOM_CALL, _partition)
+    sizes, manual = partitioner.axes_of(ctx)
+    devices = Devices(tuple(sizes.items()), tuple(name for name in sizes if name in manual))
+    key = auto_keys.key_of(call, [x.shape for x in ctx.avals_in], devices, target)
+    settings: Any = jax.config
+    job = _Job(
+        call,
+        target,
+        devices,
+        compat.platforms(ctx),
+        ctx.module_context.backend,
+        settings.jax_enable_x64,
+        settings.jax_default_device,
     )
-    rule = f"{factors(operands, 'x')} -> {factors(results, 'y')}"
-    whole.def_partition(on_shards, sharding_rule=rule)
-    return whole(*operands)
+    ctx.module_context.add_keepalive(_jobs.setdefault(key.encode(), job))
+    rule = _sharding_rule(ctx.avals_in, ctx.avals_out)
+    return partitioner.custom_call(ctx, _CUSTOM_CALL, [*operands, *shadow], key, rule)

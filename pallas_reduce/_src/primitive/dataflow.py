@@ -83,6 +83,16 @@ def _carries(eqn: compat.Equation, inner: compat.Jaxpr) -> dict[int, int]:
     return {first + i: i for i in range(count)}
 
 
+def _results_of(use: Use) -> list[Buffer]:
+    buffers = [Buffer(v.aval, use) for v in use.eqn.outvars]
+    if use.name != "row_map":
+        return buffers
+    # A kernel writes equal results once, such as the gradients of both terms of a sum.
+    params = use.eqn.params
+    values = list(zip(params["program"].graph.outputs, params["summed"], strict=True))
+    return [buffers[values.index(value)] for value in values]
+
+
 def _inline(jaxpr: compat.Jaxpr, arguments: Sequence[Buffer], uses: list[Use]) -> list[Buffer]:
     """Appends the jaxpr's equations to `uses`, and returns its results."""
     buffers = {v: Buffer(v.aval) for v in jaxpr.constvars}
@@ -104,7 +114,7 @@ def _inline(jaxpr: compat.Jaxpr, arguments: Sequence[Buffer], uses: list[Use]) -
             uses.append(use)
             for operand in operands:
                 operand.readers.append(use)
-            results = use.results = [Buffer(v.aval, use) for v in eqn.outvars]
+            results = use.results = _results_of(use)
             if eqn.primitive.name in _CONTROL_FLOW:
                 use.bodies = [body_of(branch, _carries(eqn, branch)) for branch in inner]
         buffers.update(zip(eqn.outvars, results, strict=True))

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import execute
+from pallas_reduce._src.backends import choice, execute
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.plan import hardware
+from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import auto, cards, shards
 from pallas_reduce._src.primitive.call import Call, narrowed
@@ -28,7 +30,7 @@ def is_partitioned(call: Call, devices: int) -> bool:
     mesh = call.space.sharding.mesh
     if mesh.empty:
         return devices > 1
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not auto.applies(call)
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def target_on(
@@ -51,9 +53,8 @@ def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -
     if compat.is_export(ctx):
         doubt = "an exported program may run on any" if platform != "cpu" else None
         target = dataclasses.replace(target, is_export=True, doubt=doubt, obstacle=None)
-    target = dataclasses.replace(
-        target, is_partitioned=is_partitioned(call, compat.device_count(ctx))
-    )
+    if is_partitioned(call, compat.device_count(ctx)):
+        target = dataclasses.replace(target, is_partitioned=True, mesh_obstacle=auto.obstacle(ctx))
     if platform is None or call.backend == FALLBACK.name:
         return target
     graph = call.program.graph
@@ -64,7 +65,7 @@ def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -
         target,
         donated=frozenset(graph.inputs[i] for i in around.overwritten),
         # XLA has yet to choose the shares of an Auto mesh, and so the offsets of their slices.
-        aligned=frozenset() if auto.applies(call) else frozenset(aligned),
+        aligned=frozenset() if target.is_partitioned else frozenset(aligned),
     )
 
 
@@ -84,16 +85,44 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     )(*operands)
 
 
+def problems_of(call: Call, operands: Sequence[compat.Aval]) -> list[Problem]:
+    """What the back ends will be asked to run. Nothing is cut over Auto axes yet."""
+    found = []
+
+    def report(problem: Problem, _: Sequence[Array]) -> list[Array]:
+        found.append(problem)
+        return [jnp.zeros(y.shape, y.dtype) for y in problem.results]
+
+    mesh = call.space.sharding.mesh
+    avals = [compat.with_varying_axes(aval, frozenset()) for aval in operands]
+    manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_types(), call.program.precision():
+        jax.make_jaxpr(functools.partial(partition, call, report), axis_env=manual)(*avals)
+    return found
+
+
+def _lower_with(run: Runner, ctx: compat.LoweringContext, call: Call, *operands: Any) -> Any:
+    def traced(*arrays: Array) -> Sequence[Array]:
+        with jax.named_scope(call.program.name), compat.unchecked_types():
+            return partition(call, run, *arrays)
+
+    rule = mlir.lower_fun(traced, multiple_results=True)
+    return rule(compat.without_varying_axes(ctx), *operands)
+
+
+def _gets_kernels(ctx: compat.LoweringContext, call: Call, target: Target) -> bool:
+    """It raises if a named back end cannot serve, which is clearer than from inside XLA."""
+    choices = [choice.choose(x, call.backend, target) for x in problems_of(call, ctx.avals_in)]
+    return any(chosen.plan.backend != FALLBACK.name for chosen in choices)
+
+
 def lower(platform: str | None, ctx: compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     call = Call(**params)
     target = find_target(platform, ctx, call)
-    run = functools.partial(execute.run, requested=call.backend, target=target)
-
-    def traced(*arrays: Array) -> Sequence[Array]:
-        with jax.named_scope(call.program.name), compat.unchecked_types():
-            return (auto.partition if auto.applies(call) else partition)(call, run, *arrays)
-
-    rule = mlir.lower_fun(traced, multiple_results=True)
     notice = compat.without_triton_notice() if platform != "cpu" else contextlib.nullcontext()
     with notice, call.program.precision():
-        return rule(compat.without_varying_axes(ctx), *operands)
+        if target.is_partitioned and _gets_kernels(ctx, call, target):
+            shadow = _lower_with(execute.run_without_kernels, ctx, call, *operands)
+            return auto.offer_kernels(ctx, call, target, operands, shadow)
+        run = functools.partial(execute.run, requested=call.backend, target=target)
+        return _lower_with(run, ctx, call, *operands)

@@ -14,24 +14,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.primitive import auto, lowering
+from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import derivatives
 from pallas_reduce._src.program.fold import is_row, zero_tangent
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 row_map_p = Primitive("row_map")
-# Kernels on Auto meshes use `custom_partitioning`, which needs real devices. A second primitive
-# keeps that need away from ordinary calls.
-_auto_row_map_p = Primitive("row_map")
-compat.require_devices_to_lower(_auto_row_map_p)
-PRIMITIVES = row_map_p, _auto_row_map_p
 
 
 def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array]:
     call = dataclasses.replace(call, **changes)
-    primitive = _auto_row_map_p if auto.applies(call) else row_map_p
-    return primitive.bind(*operands, **call.params) if call.summed else []
+    return row_map_p.bind(*operands, **call.params) if call.summed else []
 
 
 def _compiled(call: Call) -> Callable[..., list[Array]]:
@@ -122,19 +116,14 @@ def _row_map_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], co
     return list(needed), eqn.replace(invars=invars, outvars=outvars, params=params)
 
 
-def _register(primitive: Primitive) -> None:
-    primitive.multiple_results = True
-    primitive.def_impl(_row_map_impl)
-    primitive.def_abstract_eval(lambda *_, **params: Call(**params).result_types)
-    ad.primitive_jvps[primitive] = _row_map_jvp
-    ad.primitive_transposes[primitive] = _row_map_transpose
-    batching.fancy_primitive_batchers[primitive] = _row_map_batch
-    compat.register_dce(primitive, _row_map_dce)
-    compat.register_nan_check(primitive, lambda params: params["program"].name)
-    mlir.register_lowering(primitive, functools.partial(lowering.lower, None))
-    for platform in ("cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(lowering.lower, platform), platform)
-
-
-_register(row_map_p)
-_register(_auto_row_map_p)
+row_map_p.multiple_results = True
+row_map_p.def_impl(_row_map_impl)
+row_map_p.def_abstract_eval(lambda *_, **params: Call(**params).result_types)
+ad.primitive_jvps[row_map_p] = _row_map_jvp
+ad.primitive_transposes[row_map_p] = _row_map_transpose
+batching.fancy_primitive_batchers[row_map_p] = _row_map_batch
+compat.register_dce(row_map_p, _row_map_dce)
+compat.register_nan_check(row_map_p, lambda params: params["program"].name)
+mlir.register_lowering(row_map_p, functools.partial(lowering.lower, None))
+for _platform in ("cpu", "cuda", "rocm"):
+    mlir.register_lowering(row_map_p, functools.partial(lowering.lower, _platform), _platform)

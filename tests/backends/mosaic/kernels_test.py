@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from numpy.testing import assert_array_equal
 
 import pallas_reduce as pr
-from benchmarks import static
+from benchmarks import static, traffic
 from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule, Staging
 from pallas_reduce._src.check.cases import Case
 from pallas_reduce._src.plan.hardware import GPUS
@@ -172,7 +172,7 @@ class KernelTest(parameterized.TestCase):
         ):
             compiled = offline.compile_for(fn, x, mask)
             self.assertIn("mosaic_gpu", compiled.as_text())
-            self.assertEqual(static.hlo_traffic(compiled)[0], 1)
+            self.assertEqual(traffic.hlo_traffic(compiled)[0], 1)
 
     def test_more_rows_than_a_second_grid_dimension_holds(self):
         x = normal(0, 280, 250, 4)

@@ -7,7 +7,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from benchmarks.static import hlo_traffic
+from benchmarks.traffic import hlo_traffic
 from pallas_reduce._src.backends.mosaic.planner.row_sums import GroupSum, PeriodicSum
 from tests.helpers import LONG, assert_same_bits, normal, require_toolchain, run_as_ptx
 from tools.ptx import offline

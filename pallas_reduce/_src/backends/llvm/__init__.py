@@ -40,6 +40,12 @@ def unavailable() -> str | None:
     return None
 
 
+def _toolchain() -> object:
+    from pallas_reduce._src.backends.llvm.runtime import compiler, launch
+
+    return compiler.description(), launch.cores()
+
+
 def _emit(kernel: planner.CpuKernel, operands: Sequence[Array]) -> list[Array]:
     from pallas_reduce._src.backends.llvm.runtime import launch
 
@@ -55,6 +61,7 @@ BACKEND = base.Backend(
     emit=_emit,
     options=planner.OPTIONS,
     unavailable=unavailable,
+    toolchain=_toolchain,
     unsuited=base.not_exportable,
     slow_graph=operations.why_slow,
     slow_problem=planner.why_slow,

@@ -91,7 +91,7 @@ class _Replay:
         axes = self.problem.axes
         monoid = x.param
         if monoid is monoids.SUM:
-            gathered = self.gathered(x.args[0])
+            gathered = None if compat.gathers_may_abort() else self.gathered(x.args[0])
             return self.total(x.args[0], axes) if gathered is None else gathered
         row = self.spanning(self.env[x.args[0]], axes)
         if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):

@@ -7,6 +7,7 @@ import functools
 import itertools
 import platform
 
+import llvmlite
 from llvmlite import binding, ir
 
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
@@ -21,6 +22,11 @@ def _host() -> tuple[str, str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def description() -> tuple[str, ...]:
+    """The compiler, and the processor that it compiles for."""
+    return llvmlite.__version__, *_host()
 
 
 def check_host() -> None:

@@ -1,4 +1,4 @@
-"""Every undocumented or version-dependent JAX name that the package uses."""
+"""This folder has every undocumented or version-dependent JAX name that the package uses."""
 
 from __future__ import annotations
 
@@ -235,11 +235,10 @@ def watch_equations(on_equation: Callable[[], None]) -> None:
         frame.tracing_eqns.on_append = on_equation
 
 
-def require_devices_to_lower(primitive: core.Primitive) -> None:
-    """Lets a primitive's lowering use `custom_partitioning`. JAX has no public way to say so."""
-    from jax._src import dispatch
-
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+def gathers_may_abort() -> bool:
+    """XLA aborts on a gather along a sharded axis, where there are Manual axes and others."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.manual_axes) and len(mesh.auto_axes) > 1
 
 
 @contextlib.contextmanager

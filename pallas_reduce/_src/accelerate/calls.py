@@ -1,0 +1,209 @@
+"""From a translated cluster to the one equation that takes its place."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
+
+from pallas_reduce._src import compat, config
+from pallas_reduce._src.accelerate import recipes
+from pallas_reduce._src.accelerate.flow import in_order
+from pallas_reduce._src.accelerate.recipes import Recipe
+from pallas_reduce._src.accelerate.spaces import Space, View, spanned
+from pallas_reduce._src.accelerate.translation import Translation
+from pallas_reduce._src.compat import Equation, equations
+from pallas_reduce._src.map_rows import map_rows
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.remarks import CLUSTER
+
+Function = Callable[..., list[Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Array:
+    aval: compat.Aval
+    view: View
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cluster:
+    """Equal for the clusters of equal layers.
+
+    Attributes:
+      order: the space's dimensions, as the call has them.
+      bypassing: the operands that are returned too, after the results. Later readers take those, so
+        that the backward kernel adds their cotangents to its own, as for `x + f(norm(x))`.
+      fenced: the results that get an optimization barrier. A kernel's result is flat in memory. If
+        XLA saw that, it would merge the matrix products that read it in another way than in the
+        original program, and could fuse their readers far worse.
+    """
+
+    recipe: Recipe
+    space: Space
+    order: tuple[int, ...]
+    operands: tuple[_Array, ...]
+    results: tuple[_Array, ...]
+    bypassing: tuple[int, ...]
+    fenced: tuple[int, ...]
+    backend: str
+
+    def _into_the_space(self, x: Array, view: View) -> Array:
+        dims = spanned(view)
+        wanted = [d for d in self.order if d in dims]
+        if list(dims) != wanted:
+            x = x.reshape([self.space.shape[d] for d in dims]).transpose(
+                list(map(dims.index, wanted))
+            )
+        return x.reshape([self.space.shape[d] if d in dims else 1 for d in self.order])
+
+    def _out_of_the_space(self, y: Array, array: _Array) -> Array:
+        dims = spanned(array.view)
+        given = [d for d in self.order if d in dims]
+        if list(dims) != given:
+            y = y.reshape([self.space.shape[d] for d in given]).transpose(
+                list(map(given.index, dims))
+            )
+        sharding = array.aval.sharding
+        is_explicit = bool(sharding.mesh.explicit_axes)
+        return jnp.reshape(y, array.aval.shape, out_sharding=sharding if is_explicit else None)
+
+    def run(self, operands: Sequence[Array], copied: Sequence[int] = ()) -> list[Array]:
+        """The results, and then the `copied` operands."""
+
+        def row(*rows: Array) -> list[Array]:
+            return [*recipes.run(self.recipe, rows), *(rows[i] for i in copied)]
+
+        axes = tuple(i for i, d in enumerate(self.order) if self.space.is_reduced[d])
+        with config.use_backend(self.backend), compat.unchecked_types():
+            pairs = zip(operands, self.operands, strict=True)
+            results = map_rows(
+                CLUSTER, row, [self._into_the_space(x, a.view) for x, a in pairs], axes
+            )
+            arrays = [*self.results, *(self.operands[i] for i in copied)]
+            results = [self._out_of_the_space(*pair) for pair in zip(results, arrays, strict=True)]
+        return [
+            lax.optimization_barrier(y) if i in self.fenced else y for i, y in enumerate(results)
+        ]
+
+
+def _jvp_with_symbolic_zeros(
+    fn: Function, primals: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[list[Array], list[Any]]:
+    """`jax.jvp` gives real zeros, which would have code behind `stop_gradient` differentiated."""
+    moves = [not isinstance(t, SymbolicZero) for t in tangents]
+    fixed = those_where(negate(moves), primals)
+    varying: set[int] = set()
+
+    def watch(results: Any, moved: Any) -> tuple[Any, Any]:
+        varying.update(i for i, t in enumerate(moved) if not isinstance(t, SymbolicZero))
+        return list(results), list(moved)
+
+    watched = jax.custom_jvp(lambda *results: list(results))
+    watched.defjvp(watch, symbolic_zeros=True)
+    results, moved = jax.jvp(
+        lambda *xs: watched(*fn(*interleave(moves, xs, fixed))),
+        those_where(moves, primals),
+        those_where(moves, tangents),
+    )
+    return results, [
+        t if i in varying else SymbolicZero(jax.typeof(t)) for i, t in enumerate(moved)
+    ]
+
+
+def _function(cluster: _Cluster, undifferentiated: Function | None) -> Function:
+    """`undifferentiated` computes the results wherever no derivative is taken."""
+    count = len(cluster.results)
+
+    def call(*operands: Array) -> list[Array]:
+        results = undifferentiated(*operands) if undifferentiated else cluster.run(operands)
+        return [*results, *(operands[i] for i in cluster.bypassing)]
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        moves = [not isinstance(tangents[i], SymbolicZero) for i in cluster.bypassing]
+        copied = those_where(moves, cluster.bypassing)
+        results, moved = _jvp_with_symbolic_zeros(
+            lambda *operands: cluster.run(operands, copied), primals, tangents
+        )
+        still = [tangents[i] for i in those_where(negate(moves), cluster.bypassing)]
+        # Only the tangents go through the kernel. Its copies of the values are dead code.
+        values = [*results[:count], *(primals[i] for i in cluster.bypassing)]
+        return values, [*moved[:count], *interleave(moves, moved[count:], still)]
+
+    if not cluster.bypassing and not undifferentiated:
+        return call
+    with_rule = jax.custom_jvp(call)
+    with_rule.defjvp(jvp, symbolic_zeros=True)
+    return with_rule
+
+
+def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | None) -> Equation:
+    function = _function(cluster, undifferentiated)
+
+    def accelerated(*operands: Array) -> list[Array]:
+        return function(*operands)
+
+    avals = [x.aval for x in cluster.operands]
+    with equations.tracing_like(beside, avals) as make_jaxpr:
+        (eqn,) = make_jaxpr(lambda *xs: jax.jit(accelerated)(*xs))(*avals).jaxpr.eqns
+    wanted = [*(y.aval for y in cluster.results), *(avals[i] for i in cluster.bypassing)]
+    if (got := [v.aval for v in eqn.outvars]) != wanted or len(eqn.invars) != len(avals):
+        raise TypeError(f"its results would have the types {got}")
+    return eqn
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(cluster: _Cluster, context: object) -> list[Equation]:
+    """Holds the traced call once there is one, so that JAX's caches see one jaxpr."""
+    return []
+
+
+def _as_written(found: Translation) -> Function:
+    eqns = [site.eqn for site in in_order(found.sites)]
+    given = [x.atom for x in found.operands]
+    wanted = [y.atom for y in found.results]
+
+    def evaluate(*operands: Array) -> list[Array]:
+        values = dict(zip(map(id, given), operands, strict=True))
+        for eqn in eqns:
+            args = [x.val if isinstance(x, Literal) else values[id(x)] for x in eqn.invars]
+            values.update(zip(map(id, eqn.outvars), compat.rebind(eqn, args), strict=True))
+        return [values[id(y)] for y in wanted]
+
+    return evaluate
+
+
+def equation_for(
+    found: Translation,
+    order: tuple[int, ...],
+    bypassing: Sequence[int],
+    fenced: Sequence[int],
+    seed: Equation,
+    *,
+    only_derivatives: bool,
+) -> Equation:
+    """It has yet to be given its variables."""
+    cluster = _Cluster(
+        found.recipe,
+        found.space,
+        order,
+        tuple(_Array(x.atom.aval, x.view) for x in found.operands),
+        tuple(_Array(y.atom.aval, y.view) for y in found.results),
+        tuple(bypassing),
+        tuple(fenced),
+        config.current_backend(),
+    )
+    if only_derivatives:
+        return _traced(cluster, seed, _as_written(found))
+    slot = _slot(cluster, (equations.context_of(seed), jax.dtypes.canonicalize_dtype(np.int64)))
+    if not slot:
+        slot.append(_traced(cluster, seed, None))
+    return slot[0]

@@ -1,0 +1,162 @@
+"""What one equation is, by itself: whether a row program can hold it, and what it reduces."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+from jax import lax
+
+from pallas_reduce._src import compat, config, dtypes
+from pallas_reduce._src.accelerate.spaces import Space
+from pallas_reduce._src.backends.base import KERNEL_DTYPES
+from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.ir import vocabulary
+
+REDUCTIONS = frozenset(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
+)
+# The result has the operand's elements, in their order.
+_VIEWS = frozenset("copy copy_p pvary squeeze stop_gradient".split())
+# The same, but something other than the compiler must see them, so they end a cluster.
+MARKERS = frozenset("layout_constraint name reshard sharding_constraint".split())
+# XLA folds these into the addresses of a neighbour.
+MOVES = frozenset(
+    """concatenate dynamic_slice dynamic_update_slice gather pad rev slice split stack tile
+    transpose unstack""".split()
+)
+_GATHER_MODES = (
+    lax.GatherScatterMode.CLIP,
+    lax.GatherScatterMode.FILL_OR_DROP,
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS,
+)
+
+
+def size(atom: Atom) -> int:
+    """0 for what is no array, or has a symbolic shape."""
+    shape = getattr(atom.aval, "shape", (0,))
+    return math.prod(shape) if all(isinstance(n, int) for n in shape) else 0
+
+
+def size_in_bytes(atom: Atom) -> int:
+    return size(atom) * atom.aval.dtype.itemsize
+
+
+def is_elementwise(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    # A bit cast would see the bits of float32 in place of those of a 16-bit value.
+    return name == "stop_gradient" or (
+        vocabulary.is_elementwise(name) and name != "bitcast_convert_type"
+    )
+
+
+def is_view(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    if name == "broadcast_in_dim":
+        return size(eqn.invars[0]) == size(eqn.outvars[0])
+    return name in _VIEWS or (name == "reshape" and eqn.params["dimensions"] is None)
+
+
+def is_transparent(eqn: Equation) -> bool:
+    """Whether every reader can do it again for nothing, so that its result is never stored."""
+    if eqn.primitive.name == "convert_element_type":
+        return eqn.invars[0].aval.dtype.itemsize < eqn.outvars[0].aval.dtype.itemsize
+    return is_view(eqn) or eqn.primitive.name in ("broadcast_in_dim", "iota")
+
+
+def picked_axis(eqn: Equation) -> int | None:
+    """The axis along which a gather takes one value from each row, as `take_along_axis` does."""
+    numbers = eqn.params["dimension_numbers"]
+    x, index = eqn.invars
+    if len(numbers.start_index_map) != 1 or set(eqn.params["slice_sizes"]) != {1}:
+        return None
+    (axis,) = numbers.start_index_map
+    others = {d for d, n in enumerate(x.aval.shape) if d != axis and n != 1}
+    has_one_each = size(index) * x.aval.shape[axis] == size(x)
+    return axis if others <= set(numbers.operand_batching_dims) and has_one_each else None
+
+
+def _dotted_axes(eqn: Equation) -> tuple[int, ...] | None:
+    """Those of a `dot_general` that is one dot product for each row, and no matrix product."""
+    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+    is_rowwise = all(x.aval.ndim == len(contracted) + len(batch) for x in eqn.invars)
+    return tuple(contracted) if is_rowwise else None
+
+
+def _reduced(eqn: Equation) -> tuple[compat.Aval, tuple[int, ...] | None]:
+    """The type that an equation reduces, and the axes, which are None if it is no reduction."""
+    name = eqn.primitive.name
+    if name == "row_map":
+        return eqn.params["space"], eqn.params["axes"]
+    axes = eqn.params["axes"] if name in REDUCTIONS else None
+    if name == "dot_general":
+        axes = _dotted_axes(eqn)
+    elif name == "gather" and (axis := picked_axis(eqn)) is not None:
+        axes = (axis,)
+    return (eqn.invars[0].aval if axes else None), axes
+
+
+def spaces_of(eqn: Equation) -> list[Space]:
+    """Those that it reduces over. Only a function with a custom rule can have several."""
+    if eqn.primitive.name == "custom_jvp_call":
+        return _spaces_in(eqn.params["call_jaxpr"])
+    aval, axes = _reduced(eqn)
+    return [Space.of(aval.shape, axes)] if axes else []
+
+
+def _spaces_in(jaxpr: compat.Jaxpr) -> list[Space]:
+    return [
+        space
+        for eqn in equations.opened(jaxpr).eqns
+        for space in (
+            _spaces_in(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else spaces_of(eqn)
+        )
+    ]
+
+
+def _why_no_operand(aval: compat.Aval) -> str | None:
+    if not compat.is_numeric_array(aval):
+        return "it has values that are no numbers"
+    is_switched_off = (
+        aval.dtype.itemsize == 8 and jax.dtypes.canonicalize_dtype(aval.dtype) != aval.dtype
+    )
+    if aval.dtype.name not in KERNEL_DTYPES or dtypes.bits(aval.dtype) < 8 or is_switched_off:
+        return f"it has {aval.dtype.name} values"
+    if not all(isinstance(n, int) and n > 0 for n in aval.shape):
+        return "its shape is empty or symbolic"
+    spec = aval.sharding.spec
+    return "it has reduced or unreduced mesh axes" if spec.reduced or spec.unreduced else None
+
+
+def _has_a_row_form(eqn: Equation) -> bool:
+    params = eqn.params
+    match eqn.primitive.name:
+        case "custom_jvp_call":
+            # With symbolic zeros, the rule may skip a term that we would compute as 0 * inf.
+            skips_terms = params["symbolic_zeros"] and len(eqn.invars) > 1
+            is_plain = not params["num_consts"] and not skips_terms and len(eqn.outvars) == 1
+            return is_plain and dtypes.is_float(eqn.outvars[0].aval.dtype)
+        case "row_map":
+            is_plain = params["axes"] and not params["across"] and not any(params["summed"])
+            is_derived = params["program"].origins  # Its bits must match another kernel's.
+            return (
+                bool(is_plain and not is_derived) and params["backend"] == config.current_backend()
+            )
+        case "reduce_and" | "reduce_or":
+            return eqn.outvars[0].aval.dtype == dtypes.BOOL
+        case "gather":
+            is_number = eqn.outvars[0].aval.dtype != dtypes.BOOL
+            return is_number and params["mode"] in _GATHER_MODES and picked_axis(eqn) is not None
+        case "dot_general":
+            is_float = all(dtypes.is_float(x.aval.dtype) for x in (*eqn.invars, *eqn.outvars))
+            return is_float and bool(_dotted_axes(eqn))
+    if is_elementwise(eqn):
+        return params.get("accuracy") is None and params.get("out_dtype") is None
+    return eqn.primitive.name in (*REDUCTIONS, "transpose") or is_transparent(eqn)
+
+
+def why_no_row_form(eqn: Equation) -> str | None:
+    if eqn.effects or not _has_a_row_form(eqn):
+        return f"a row program cannot hold this '{eqn.primitive.name}'"
+    reasons = (_why_no_operand(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+    return next(filter(None, reasons), None)

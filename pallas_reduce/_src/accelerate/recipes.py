@@ -1,0 +1,232 @@
+"""A cluster as a function of one row. It is plain data, so equal clusters are traced once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.map_rows import widen
+from pallas_reduce._src.program import jaxprs
+from pallas_reduce._src.program.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """As bytes, which tell -0.0 from 0.0 and match NaN with itself."""
+
+    value: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Positions:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    """The only action that rounds to 16 bits."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Map:
+    primitive: Primitive
+    params: tuple[tuple[str, Hashable], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce:
+    """`name` is that of a function in `lax`."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Pick:
+    """One value of the row. `fill` is what an index out of range gives, in that mode."""
+
+    mode: lax.GatherScatterMode
+    fill: bytes | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inline:
+    """A call of ours. Its value is the list of its results."""
+
+    program: Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A `custom_jvp` function. `jvp` maps its operands and their tangents to both results."""
+
+    body: Recipe
+    jvp: Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Recursion:
+    """A rule calls its own function. `depth` counts the rules that lie around that one."""
+
+    depth: int
+
+
+Action = (
+    Operand
+    | Constant
+    | Positions
+    | Cast
+    | Map
+    | Reduce
+    | Dot
+    | Pick
+    | Inline
+    | Field
+    | Rule
+    | Recursion
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """`args` are earlier steps. The value may be float32 where `dtype` has 16 bits."""
+
+    action: Action
+    args: tuple[int, ...]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Each result is a step, and whether it is a row."""
+
+    length: int
+    steps: tuple[Step, ...]
+    results: tuple[tuple[int, bool], ...]
+
+
+def _scalar(value: bytes, dtype: np.dtype) -> Array:
+    return jnp.asarray(np.frombuffer(value, dtype)[0])
+
+
+def _reduce(name: str, row: Array, dtype: np.dtype) -> Array:
+    if name in ("argmax", "argmin"):
+        return getattr(lax, name)(row, 0, dtype)
+    return getattr(lax, name)(row, (0,))
+
+
+def _pick(how: Pick, row: Array, index: Array, dtype: np.dtype) -> Array:
+    index = index.astype(dtypes.widen(index.dtype))
+    clipped = jnp.clip(index, 0, row.size - 1)
+    value = jnp.where(lax.iota(index.dtype, row.size) == clipped, row, 0).sum(dtype=row.dtype)
+    if how.mode == lax.GatherScatterMode.CLIP:
+        return value
+    # Where the index was promised to be in range, JAX clips it but drops its gradient.
+    other = lax.stop_gradient(value) if how.fill is None else widen(_scalar(how.fill, dtype))
+    return jnp.where(index == clipped, value, other)
+
+
+def _with_rule(rule: Rule, around: Sequence[Callable[..., Array]]) -> Callable[..., Array]:
+    @jax.custom_jvp
+    def function(*args: Array) -> Array:
+        return run(rule.body, args, around)[0]
+
+    @function.defjvp
+    def jvp(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        moving = [t for x, t in zip(args, tangents, strict=True) if dtypes.is_float(x.dtype)]
+        value, tangent = run(rule.jvp, [*args, *moving], [*around, function])
+        return value, tangent
+
+    return function
+
+
+class _Run:
+    def __init__(
+        self, recipe: Recipe, operands: Sequence[Array], around: Sequence[Callable[..., Array]]
+    ) -> None:
+        self.recipe = recipe
+        self.operands = operands
+        self.around = around
+        self.values: list[Any] = []
+        self.widened: dict[int, Array] = {}
+
+    def wide(self, i: int) -> Array:
+        """Each value is widened once, so that its cotangents add up in float32."""
+        if i not in self.widened:
+            self.widened[i] = widen(self.values[i])
+        return self.widened[i]
+
+    def row(self, i: int) -> Array:
+        return jnp.broadcast_to(self.wide(i), (self.recipe.length,))
+
+    def exact(self, i: int) -> Array:
+        return self.values[i].astype(self.recipe.steps[i].dtype)
+
+    def call(self, action: Inline | Rule | Recursion, args: Sequence[int]) -> Any:
+        given = [self.exact(i) for i in args]
+        if isinstance(action, Rule):
+            return _with_rule(action, self.around)(*given)
+        if isinstance(action, Recursion):
+            return self.around[action.depth](*given)
+        closed = action.program.closed
+        given = [jnp.broadcast_to(x, a.shape) for x, a in zip(given, closed.in_avals, strict=True)]
+        return [jnp.squeeze(y) for y in jaxprs.call(closed, given)]
+
+    def compute(self, step: Step) -> Any:
+        args = step.args
+        match step.action:
+            case Operand(index):
+                return self.operands[index]
+            case Constant(value):
+                return _scalar(value, step.dtype)
+            case Positions():
+                return lax.iota(step.dtype, self.recipe.length)
+            case Cast():
+                is_same = self.values[args[0]].dtype == step.dtype
+                return self.values[args[0]] if is_same else self.wide(args[0]).astype(step.dtype)
+            case Map(primitive, params):
+                return primitive.bind(*jnp.broadcast_arrays(*map(self.wide, args)), **dict(params))
+            case Reduce(name):
+                return _reduce(name, self.row(args[0]), step.dtype)
+            case Dot():
+                return jnp.sum(self.row(args[0]) * self.row(args[1]))
+            case Pick():
+                return _pick(step.action, self.row(args[0]), self.values[args[1]], step.dtype)
+            case Field(index):
+                return self.values[args[0]][index]
+        return self.call(step.action, args)
+
+
+def run(
+    recipe: Recipe, operands: Sequence[Array], around: Sequence[Callable[..., Array]] = ()
+) -> list[Array]:
+    """The results for one row. `around` are the functions whose rules are running."""
+    state = _Run(recipe, operands, around)
+    for step in recipe.steps:
+        state.values.append(state.compute(step))
+    return [
+        jnp.broadcast_to(state.exact(i), (recipe.length,) if is_row else ())
+        for i, is_row in recipe.results
+    ]

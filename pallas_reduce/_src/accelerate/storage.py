@@ -1,0 +1,234 @@
+"""Which values XLA would keep in memory anyway. It costs bytes to hand a kernel any other."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterator
+
+import jax
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.accelerate import kinds
+from pallas_reduce._src.accelerate.flow import Flow, Site
+from pallas_reduce._src.compat import Atom, Equation, equations
+
+# XLA runs these apart from their neighbours. It is taken to fuse everything else.
+_UNFUSED = frozenset(
+    """all_gather all_gather_invariant all_to_all approx_top_k cholesky cond cudnn_fusion
+    custom_linear_solve custom_partitioning debug_callback debug_print device_put
+    dot_product_attention_fwd_wrapper eigh ffi_call fft freeze get io_callback lu new_ref
+    optimization_barrier pallas_call ppermute psum psum_invariant pure_callback qr
+    ragged_dot_general reduce_scatter row_map scan sort svd swap top_k triangular_solve
+    while""".split()
+)
+# XLA inlines these, so what counts is inside.
+_CALLS = frozenset("closed_call custom_jvp_call custom_vjp_call jit remat2 shard_map".split())
+_MOST_STEPS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Edges:
+    """For each argument and result of a jaxpr, whether its caller has it in memory."""
+
+    arguments: tuple[bool, ...]
+    results: tuple[bool, ...]
+
+    @classmethod
+    def all(cls, jaxpr: compat.Jaxpr, *, stored: bool) -> Edges:
+        inner = equations.opened(jaxpr)
+        return cls((stored,) * len(inner.invars), (stored,) * len(inner.outvars))
+
+
+def callee(eqn: Equation) -> compat.Jaxpr | None:
+    """The body of a call that XLA inlines, whose arguments are the equation's."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    body = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+    return body if body and len(equations.opened(body).invars) == len(eqn.invars) else None
+
+
+def _is_unfused(site: Site) -> bool:
+    if site.name == "conv_general_dilated":
+        # XLA moves the channels last, and would transpose around a kernel that has them first.
+        numbers = site.eqn.params["dimension_numbers"]
+        return numbers.lhs_spec[1] == numbers.out_spec[1] == len(numbers.out_spec) - 1
+    return site.name in _UNFUSED or (site.name == "dot_general" and not site.spaces)
+
+
+def _keeps_the_array(site: Site) -> bool:
+    return site.name in kinds.MARKERS or kinds.is_view(site.eqn)
+
+
+def _only_converts(site: Site) -> bool:
+    return site.name in ("convert_element_type", "reshape")
+
+
+class Storage:
+    def __init__(self, flow: Flow, edges: Edges) -> None:
+        self.flow = flow
+        self.unstored = {
+            id(v) for v, x in zip(flow.arguments, edges.arguments, strict=True) if not x
+        }
+        self.returned = {id(v) for v, x in zip(flow.results, edges.results, strict=True) if x}
+
+    def origin(self, atom: Atom) -> Atom:
+        """The value that this one is a view of."""
+        for _ in range(_MOST_STEPS):
+            site = self.flow.producer(atom)
+            if site is None or not _keeps_the_array(site):
+                break
+            atom = site.eqn.invars[0]
+        return atom
+
+    def views(self, atom: Atom, keeps: Callable[[Site], bool] = _keeps_the_array) -> Iterator[Atom]:
+        found = [atom]
+        for x in found:
+            yield x
+            for site in itertools.islice(self.flow.readers(x), _MOST_STEPS):
+                if keeps(site) and len(found) < _MOST_STEPS:
+                    found.append(site.eqn.outvars[0])
+
+    def is_join(self, atom: Atom, stored: Collection[Atom] = ()) -> bool:
+        """Whether it is made of several arrays of its size, as a residual stream is.
+
+        Computing it again would read more than storing it costs. Each of `stored` is one array.
+        """
+        sources = set()
+        found = [atom]
+        for x in found:
+            is_stored = x is not atom and any(x is other for other in stored)
+            site = None if is_stored else self.flow.producer(x)
+            is_arithmetic = site and (
+                kinds.is_elementwise(site.eqn) or kinds.is_transparent(site.eqn)
+            )
+            if site and is_arithmetic and len(found) < _MOST_STEPS:
+                found += [y for y in site.eqn.invars if kinds.size(y) == kinds.size(atom)]
+            elif dtypes.is_float(x.aval.dtype):
+                sources.add(id(x))
+        return len(sources) > 1
+
+    def _is_product(self, atom: Atom) -> bool:
+        """Whether it is that of a matrix product, perhaps with a bias, and has one reader."""
+        site = self.flow.producer(atom)
+        if site is None or len(self.flow.readers(atom)) > 1 or atom in self.flow.returned:
+            return False
+        if site.name == "add" or kinds.is_view(site.eqn):
+            full = [x for x in site.eqn.invars if kinds.size(x) == kinds.size(atom)]
+            return len(full) == 1 and self._is_product(full[0])
+        return site.name == "dot_general" and self.is_written(atom)
+
+    def is_epilogue(self, site: Site) -> bool:
+        """Whether it is `x + h @ w`, which the matrix product computes as it stores its result."""
+        operands = site.eqn.invars
+        if site.name != "add" or len(set(map(kinds.size, operands))) > 1:
+            return False
+        orders = itertools.permutations(operands)
+        return any(self._is_product(a) and self.is_stored(b) for a, b in orders)
+
+    def is_statistic_of(self, atom: Atom, size: int) -> bool:
+        """Whether a small value comes from a reduction, left to XLA, of an array of that size."""
+        found = [atom]
+        for x in found:
+            site = self.flow.producer(x)
+            if site is None or site.why_unfusable or kinds.size(x) >= size:
+                continue
+            if site.name != "row_map" and any(space.size == size for space in site.spaces):
+                return True
+            if len(found) < _MOST_STEPS:
+                found += site.eqn.invars
+        return False
+
+    def is_drawn(self, atom: Atom) -> bool:
+        """Whether it is a random mask. XLA stores one for a backward pass, and only for that."""
+        site = self.flow.producer(self.origin(atom))
+        types = [x.aval.dtype for x in site.eqn.invars] if site else []
+        has_key = any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in types)
+        return has_key and atom.aval.dtype == dtypes.BOOL
+
+    def is_slice(self, atom: Atom) -> bool:
+        """Whether it lies within another array, or in another order."""
+        site = self.flow.producer(self.origin(atom))
+        return site is not None and (site.name in kinds.MOVES or self.is_merged_product(atom))
+
+    def is_merged_product(self, atom: Atom) -> bool:
+        """XLA makes one matrix product of several that share an operand, and slices its result."""
+        site = self.flow.producer(self.origin(atom))
+        if site is None or site.name != "dot_general":
+            return False
+        numbers = site.eqn.params["dimension_numbers"]
+        return any(
+            other is not site
+            and other.name == "dot_general"
+            and other.eqn.params["dimension_numbers"] == numbers
+            and self._shared(other.eqn.invars[side]) is self._shared(x)
+            for side, x in enumerate(site.eqn.invars)
+            for copy in self.views(self._shared(x), _only_converts)
+            for other in itertools.islice(self.flow.readers(copy), _MOST_STEPS)
+        )
+
+    def feeds_merged_products(self, atom: Atom) -> bool:
+        readers = (
+            site
+            for x in self.views(atom, _only_converts)
+            for site in itertools.islice(self.flow.readers(x), _MOST_STEPS)
+        )
+        return any(
+            self.is_merged_product(site.eqn.outvars[0])
+            for site in readers
+            if site.name == "dot_general"
+        )
+
+    def _shared(self, atom: Atom) -> Atom:
+        """Each layer casts its own input, and XLA then merges the equal casts."""
+        site = self.flow.producer(atom)
+        return site.eqn.invars[0] if site and _only_converts(site) else atom
+
+    def is_written(self, atom: Atom) -> bool:
+        """Whether what makes it puts it in memory."""
+        atom = self.origin(atom)
+        site = self.flow.producer(atom)
+        if site is None:
+            return id(atom) not in self.unstored
+        if body := callee(site.eqn):
+            inner = _inside(body)
+            result = inner.flow.results[site.eqn.outvars.index(atom)]
+            return inner.is_written(result)
+        return (_is_unfused(site) and not self.is_merged_product(atom)) or self.is_join(atom)
+
+    def _reads_from_memory(self, site: Site, atom: Atom) -> bool:
+        if body := callee(site.eqn):
+            inner = _inside(body)
+            pairs = zip(site.eqn.invars, inner.flow.arguments, strict=True)
+            return any(inner.is_read(argument) for x, argument in pairs if x is atom)
+        return _is_unfused(site)
+
+    def is_read(self, atom: Atom) -> bool:
+        """Whether a reader needs it in memory."""
+        for x in self.views(atom):
+            readers = itertools.islice(self.flow.readers(x), _MOST_STEPS)
+            if id(x) in self.returned or any(self._reads_from_memory(r, x) for r in readers):
+                return True
+        return False
+
+    def is_stored(self, atom: Atom) -> bool:
+        return self.is_written(atom) or self.is_read(self.origin(atom))
+
+    def edges_of(self, site: Site, body: compat.Jaxpr) -> Edges:
+        """Loops and branches pass their values through memory."""
+        if body is not callee(site.eqn):
+            return Edges.all(body, stored=True)
+        arguments = tuple(map(self.is_stored, site.eqn.invars))
+        return Edges(arguments, tuple(map(self.is_read, site.eqn.outvars)))
+
+
+_insides: weakref.WeakKeyDictionary[compat.Jaxpr, Storage] = weakref.WeakKeyDictionary()
+
+
+def _inside(body: compat.Jaxpr) -> Storage:
+    """What a callee stores by itself, whoever calls it."""
+    key = equations.opened(body)
+    if key not in _insides:
+        _insides[key] = Storage(Flow(body), Edges.all(body, stored=False))
+    return _insides[key]

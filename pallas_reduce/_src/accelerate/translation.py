@@ -1,0 +1,303 @@
+"""From equations on whole arrays to a recipe for one row.
+
+It works backwards. Each result is asked for under a view, and each equation gives the views of its
+operands. That one rule covers `keepdims`, reshapes and repeats, and it tells a norm from
+`w - w.mean(-1)` on a square array, whose mean is asked for along the row.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Literal
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.accelerate import kinds, recipes
+from pallas_reduce._src.accelerate.flow import Flow, Site
+from pallas_reduce._src.accelerate.recipes import Action, Recipe, Step
+from pallas_reduce._src.accelerate.spaces import MisfitError, Space, View, spanned
+from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+
+_MOST_NESTED_RULES = 4
+
+
+class MemberMisfitError(MisfitError):
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Viewed:
+    atom: Atom
+    view: View
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """`sites` are all that the recipe stands for: members, and steps that it does again."""
+
+    space: Space
+    recipe: Recipe
+    operands: list[Viewed]
+    results: list[Viewed]
+    sites: set[Site]
+
+
+def _aligned(x: Atom, views: Sequence[tuple[int, ...]]) -> View:
+    """The view of an operand that broadcasts. A scalar may stand beside an array of any rank."""
+    return tuple(dims if size != 1 else () for dims, size in zip(views, x.aval.shape, strict=False))
+
+
+def _bytes(value: object, dtype: np.dtype) -> bytes:
+    return np.asarray(value).astype(dtype).tobytes()
+
+
+class _Translator:
+    """`rules` identify the custom functions whose rules are being translated, outermost first."""
+
+    def __init__(
+        self, flow: Flow, space: Space, is_member: Callable[[Site], bool], rules: tuple[object, ...]
+    ) -> None:
+        self.flow = flow
+        self.space = space
+        self.is_member = is_member
+        self.rules = rules
+        self.steps: dict[Step, int] = {}
+        self.operands: list[Viewed] = []
+        self.sites: set[Site] = set()
+        self.known: dict[tuple[int, View], int] = {}
+        self.results: set[int] = set()
+        # Those between the result that is being asked for and the current value.
+        self.transposes: list[Equation] = []
+
+    def translate(self, results: Sequence[Viewed]) -> Translation:
+        self.results = {id(y.atom) for y in results}
+        found = tuple((self.get(y.atom, y.view), self.space.is_row(y.view)) for y in results)
+        recipe = Recipe(self.space.length, tuple(self.steps), found)
+        return Translation(self.space, recipe, self.operands, list(results), self.sites)
+
+    def emit(self, action: Action, args: Sequence[int], dtype: np.dtype) -> int:
+        return self.steps.setdefault(Step(action, tuple(args), dtype), len(self.steps))
+
+    def get(self, atom: Atom, view: View) -> int:
+        """The step that holds a value under a view."""
+        dtype = atom.aval.dtype
+        if not atom.aval.shape and isinstance(atom, Literal):
+            return self.emit(recipes.Constant(_bytes(atom.val, dtype)), (), dtype)
+        if (id(atom), view) not in self.known:
+            step = self.computed(atom, view)
+            if step is None:
+                step = self.emit(recipes.Operand(len(self.operands)), (), dtype)
+                self.operands.append(Viewed(atom, view))
+            elif id(atom) in self.results:  # Readers inside and outside then see one value.
+                step = self.emit(recipes.Cast(), [step], dtype)
+            self.known[id(atom), view] = step
+        return self.known[id(atom), view]
+
+    def computed(self, atom: Atom, view: View) -> int | None:
+        """None if the value is an operand."""
+        site = self.flow.producer(atom)
+        if site is None:
+            return None
+        if self.is_member(site):
+            try:
+                return self.through(site, atom, view)
+            except MemberMisfitError:
+                raise
+            except MisfitError:
+                raise MemberMisfitError(site) from None
+        if site.name == "transpose" or kinds.is_transparent(site.eqn) or self.is_turned(site):
+            with contextlib.suppress(MisfitError):
+                return self.through(site, atom, view)
+        return None
+
+    def is_turned(self, site: Site) -> bool:
+        """Whether it is a step such as `x * 2` before a transpose, where no member can lie."""
+        eqn = site.eqn
+        if not self.transposes or site.why_unfusable or not kinds.is_elementwise(eqn):
+            return False
+        is_alike = equations.context_of(eqn) == equations.context_of(self.transposes[-1])
+        return is_alike and [kinds.size(x) for x in eqn.invars].count(self.space.size) == 1
+
+    def through(self, site: Site, atom: Atom, view: View) -> int:
+        eqn = site.eqn
+        if site.why_no_row_form:
+            raise MisfitError
+        if site.name == "row_map":
+            step = self.call_of_ours(eqn, eqn.outvars.index(atom), view)
+        elif site.name == "custom_jvp_call":
+            step = self.custom_function(eqn, view)
+        elif site.spaces:
+            step = self.reduction(eqn, view)
+        elif kinds.is_elementwise(eqn):
+            step = self.elementwise(eqn, view)
+        else:
+            step = self.relabelling(eqn, view)
+        self.sites.add(site)
+        return step
+
+    def elementwise(self, eqn: Equation, view: View) -> int:
+        args = [self.get(x, _aligned(x, view)) for x in eqn.invars]
+        dtype = eqn.outvars[0].aval.dtype
+        if eqn.primitive.name == "convert_element_type":
+            return self.emit(recipes.Cast(), args, dtype)
+        return self.emit(recipes.Map(eqn.primitive, tuple(eqn.params.items())), args, dtype)
+
+    def relabelling(self, eqn: Equation, view: View) -> int:
+        params = eqn.params
+        if eqn.primitive.name == "iota":
+            if view[params["dimension"]] != self.space.axes or self.space.length >= 2**31:
+                raise MisfitError
+            positions = self.emit(recipes.Positions(), (), dtypes.INT32)
+            return self.emit(recipes.Cast(), [positions], eqn.outvars[0].aval.dtype)
+        x = eqn.invars[0]
+        if eqn.primitive.name == "broadcast_in_dim":
+            return self.get(x, _aligned(x, [view[d] for d in params["broadcast_dimensions"]]))
+        if eqn.primitive.name == "transpose":
+            self.transposes.append(eqn)
+            try:
+                return self.get(x, tuple(view[d] for d in np.argsort(params["permutation"])))
+            finally:
+                self.transposes.pop()
+        return self.get(x, self.space.regrouped(spanned(view), x.aval.shape))
+
+    def with_rows(
+        self, shape: Sequence[int], axes: Sequence[int], kept: dict[int, tuple[int, ...]]
+    ) -> View:
+        """The view of an array whose `axes` run through a whole row. `kept` has the others'."""
+        if self.space.is_row(tuple(kept.values())):
+            raise MisfitError
+        row = self.space.regrouped(self.space.axes, [shape[d] for d in axes])
+        views = kept | dict(zip(axes, row, strict=True))
+        return tuple(views.get(d, ()) for d in range(len(shape)))
+
+    def reduction(self, eqn: Equation, view: View) -> int:
+        name = eqn.primitive.name
+        dtype = eqn.outvars[0].aval.dtype
+        if name == "gather":
+            return self.pick(eqn, view)
+        if name == "dot_general":
+            wide = dtypes.widen_float(dtype)
+            factors = []
+            for x, axes, batch in zip(eqn.invars, *eqn.params["dimension_numbers"], strict=True):
+                kept = dict(zip(batch, view, strict=True))
+                row = self.get(x, self.with_rows(x.aval.shape, axes, kept))
+                factors.append(self.emit(recipes.Cast(), [row], wide))
+            return self.emit(recipes.Dot(), factors, dtype)
+        (x,) = eqn.invars
+        axes = sorted(eqn.params["axes"])
+        kept = dict(zip((d for d in range(x.aval.ndim) if d not in axes), view, strict=True))
+        row = self.get(x, self.with_rows(x.aval.shape, axes, kept))
+        return self.emit(recipes.Reduce(name), [row], dtype)
+
+    def pick(self, eqn: Equation, view: View) -> int:
+        x, index = eqn.invars
+        numbers = eqn.params["dimension_numbers"]
+        index_view = self.space.regrouped(spanned(view), index.aval.shape)
+        pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        kept = {d: index_view[i] for d, i in pairs}
+        row = self.get(x, self.with_rows(x.aval.shape, numbers.start_index_map, kept))
+        mode = eqn.params["mode"]
+        fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+        how = recipes.Pick(mode, _bytes(eqn.params["fill_value"], x.aval.dtype) if fills else None)
+        return self.emit(how, [row, self.get(index, index_view)], x.aval.dtype)
+
+    def call_of_ours(self, eqn: Equation, result: int, view: View) -> int:
+        shape = eqn.params["space"].shape
+        axes = eqn.params["axes"]
+        full = self.with_rows(shape, axes, {d: x for d, x in enumerate(view) if d not in axes})
+        if view != _aligned(eqn.outvars[result], full):
+            raise MisfitError
+        args = [self.get(x, _aligned(x, full)) for x in eqn.invars]
+        call = self.emit(recipes.Inline(eqn.params["program"]), args, dtypes.FLOAT32)
+        return self.emit(recipes.Field(result), [call], eqn.outvars[result].aval.dtype)
+
+    def custom_function(self, eqn: Equation, view: View) -> int:
+        """It keeps its rule: inlining its body would change the gradient."""
+        body, views = self.whole(eqn.params["call_jaxpr"], [view], self.rules)
+        seen = [x for x in views if x is not None]
+        if len(seen) < len(views):
+            raise MisfitError
+        identity = equations.rule_source(eqn), body, view, *seen
+        action: Action
+        if identity in self.rules:
+            action = recipes.Recursion(self.rules.index(identity))
+        elif len(self.rules) < _MOST_NESTED_RULES:
+            jvp, needed = self.whole(_jvp_of(eqn), [view, view], (*self.rules, identity))
+            offered = [*seen, *those_where(_are_floats(eqn), seen)]
+            if any(x not in (None, y) for x, y in zip(needed, offered, strict=True)):
+                raise MisfitError
+            action = recipes.Rule(body, jvp)
+        else:
+            raise MisfitError
+        args = [self.get(x, x_view) for x, x_view in zip(eqn.invars, seen, strict=True)]
+        return self.emit(action, args, eqn.outvars[0].aval.dtype)
+
+    def whole(
+        self, jaxpr: compat.Jaxpr, views: Sequence[View], rules: tuple[object, ...]
+    ) -> tuple[Recipe, list[View | None]]:
+        """The recipe for all of a jaxpr, and the view of each argument that it reads."""
+        flow = Flow(jaxpr)
+        results = [Viewed(y, view) for y, view in zip(flow.results, views, strict=True)]
+        try:
+            found = _Translator(flow, self.space, lambda _: True, rules).translate(results)
+        except MemberMisfitError:
+            raise MisfitError from None
+        places = {id(v): i for i, v in enumerate(flow.arguments)}
+        seen = {id(x.atom): x.view for x in found.operands}
+        if len(seen) < len(found.operands) or not seen.keys() <= places.keys():
+            raise MisfitError
+
+        def by_place(step: Step) -> Step:
+            if not isinstance(step.action, recipes.Operand):
+                return step
+            place = places[id(found.operands[step.action.index].atom)]
+            return dataclasses.replace(step, action=recipes.Operand(place))
+
+        recipe = dataclasses.replace(found.recipe, steps=tuple(map(by_place, found.recipe.steps)))
+        return recipe, [seen.get(id(v)) for v in flow.arguments]
+
+
+def _are_floats(eqn: Equation) -> list[bool]:
+    return [dtypes.is_float(x.aval.dtype) for x in eqn.invars]
+
+
+def _jvp_of(eqn: Equation) -> compat.Jaxpr:
+    """A rule is traced now, since a refusal while it is differentiated would come too late."""
+    moves = _are_floats(eqn)
+    avals = [x.aval for x in eqn.invars]
+
+    def jvp(args: list[Array], tangents: list[Array]) -> tuple[Array, Array]:
+        fixed = those_where(negate(moves), args)
+        return jax.jvp(
+            lambda *xs: compat.rebind(eqn, interleave(moves, xs, fixed))[0],
+            those_where(moves, args),
+            tangents,
+        )
+
+    try:
+        with equations.tracing_like(eqn, avals) as make_jaxpr:
+            return make_jaxpr(jvp)(avals, those_where(moves, avals))
+    except Exception as error:  # A rule may raise. It will do so again if it is ever needed.
+        raise MisfitError from error
+
+
+def translate(flow: Flow, space: Space, members: set[Site], results: Sequence[Atom]) -> Translation:
+    """Raises MemberMisfitError with a member that must go, or TooCoarseError."""
+    viewed = []
+    for y in results:
+        site = flow.producer(y)
+        assert site
+        try:
+            viewed.append(Viewed(y, space.natural_view(y.aval.shape)))
+        except MisfitError:
+            raise MemberMisfitError(site) from None
+        if y.aval.weak_type:  # A call's results have definite dtypes.
+            raise MemberMisfitError(site)
+    return _Translator(flow, space, members.__contains__, ()).translate(viewed)
