@@ -10,7 +10,7 @@ import math
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.gpu_buffers import result_buffers
-from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, row_sum
+from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, Team, row_sum
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, cdiv, with_ones
@@ -145,7 +145,14 @@ class GpuKernel:
     @functools.cached_property
     def row_sums(self) -> dict[int, RowSum]:
         """The results that a team adds up along its row, and how."""
-        found = {i: row_sum(self, i) for i in self.problem.summed_rows}
+        team = Team(
+            size=self.threads * self.cluster,
+            lanes=self.lanes,
+            vector=self.vector,
+            vectors=self.vectors,
+            blocks=self.pieces * self.cluster,
+        )
+        found = {i: row_sum(self.problem, team, i) for i in self.problem.summed_rows}
         return {i: how for i, how in found.items() if how}
 
     @property

@@ -8,12 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 from pallas_reduce._src.plan.problem import Problem
-
-if TYPE_CHECKING:
-    from pallas_reduce._src.backends.mosaic.planner.kernel import GpuKernel
 
 # With a last axis that is a multiple of this, every vector lies within one group or one period.
 _WHOLE_VECTORS = 8
@@ -50,6 +46,20 @@ class PeriodicSum:
 RowSum = GroupSum | PeriodicSum
 
 
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """`size` threads, each with `vectors` of `vector` values. `lanes` of them share a warp.
+
+    `blocks` work on one row.
+    """
+
+    size: int
+    lanes: int
+    vector: int
+    vectors: int
+    blocks: int
+
+
 def _summed_axes(problem: Problem, result: int) -> tuple[int, ...]:
     return tuple(d for d in problem.axes if d in problem.summed[result])
 
@@ -70,19 +80,18 @@ def has_few_accumulators(problem: Problem, result: int) -> bool:
     return is_short or problem.axes[-1] in problem.summed[result]
 
 
-def row_sum(kernel: GpuKernel, result: int) -> RowSum | None:
+def row_sum(problem: Problem, team: Team, result: int) -> RowSum | None:
     """None if the result is not summed along the row, or if the team cannot add it up."""
-    problem = kernel.problem
-    if problem.is_columnar or problem.shape[-1] % kernel.vector:
+    if problem.is_columnar or problem.shape[-1] % team.vector:
         return None
     if problem.axes[-1] in problem.summed[result]:
-        vectors = problem.shape[-1] // kernel.vector
-        lanes = math.gcd(vectors, kernel.lanes)
+        vectors = problem.shape[-1] // team.vector
+        lanes = math.gcd(vectors, team.lanes)
         return GroupSum(problem.axes[-1:], lanes, layers=vectors // lanes)
     elements = _period(problem, result)
-    if elements is None or elements > kernel.lanes * kernel.vector:
+    if elements is None or elements > team.lanes * team.vector:
         return None
-    period = elements // kernel.vector
-    cycle = min(period // math.gcd(period, kernel.threads * kernel.cluster), kernel.vectors)
-    layers = kernel.pieces * kernel.cluster * cycle
+    period = elements // team.vector
+    cycle = min(period // math.gcd(period, team.size), team.vectors)
+    layers = team.blocks * cycle
     return PeriodicSum(_summed_axes(problem, result), period, cycle, layers)
