@@ -96,9 +96,11 @@ def main() -> int:
     status = 0
     if args.mode == "static":
         os.environ["JAX_PLATFORMS"] = "cpu"
-        from benchmarks import static
+        from benchmarks import programs, static
 
-        return static.main([args.only])
+        tables = static.print_counts, programs.print_bytes
+        verdicts = [table([args.only]) for table in tables]
+        return 0 if all(verdicts) else 1
     if args.mode == "rehearse":
         os.environ["JAX_PLATFORMS"] = "cpu"
         return _rehearse(args)

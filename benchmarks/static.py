@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 
 import pallas_reduce as pr
-from benchmarks import programs
 from benchmarks.traffic import hlo_traffic
 from benchmarks.workloads import WORKLOADS, Function, Shape, nbytes, rows_of
 from pallas_reduce._src.backends import mosaic
@@ -219,7 +218,8 @@ def _lines(case: Case) -> tuple[list[str], bool]:
     return lines, not any(f.misses(case.budget) for f in figures)
 
 
-def main(patterns: Sequence[str]) -> int:
+def print_counts(patterns: Sequence[str]) -> bool:
+    """Returns whether each case is within its budget."""
     if reason := offline.missing() or mosaic.unavailable():
         raise SystemExit(f"static: {reason}")
     columns = """Case; Schedule; Bytes / floor; 16-byte share; Registers, spills; KiB in flight;
@@ -232,5 +232,4 @@ def main(patterns: Sequence[str]) -> int:
             lines, ok = _lines(case)
             print(*lines, sep="\n", flush=True)
             within &= ok
-    within &= programs.print_bytes(patterns)
-    return 0 if within else 1
+    return within
