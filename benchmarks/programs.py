@@ -61,7 +61,7 @@ def count(block: Block, *, backward: bool) -> tuple[Bytes, Bytes]:
     return ours, plain
 
 
-def _print_header(*columns: str) -> None:
+def print_header(*columns: str) -> None:
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
 
@@ -70,7 +70,7 @@ def print_bytes(patterns: Sequence[str]) -> bool:
     names = [name for name in BLOCKS if any(re.search(p, name) for p in patterns or [""])]
     if names:
         ratios = "Training: outside products", "in all", "Forward: outside products", "in all"
-        _print_header("Block", "Plain training, MB outside products", *ratios, "Kernels", "Goal")
+        print_header("Block", "Plain training, MB outside products", *ratios, "Kernels", "Goal")
     within = True
     for name in names:
         ours, plain = count(BLOCKS[name], backward=True)
@@ -138,12 +138,12 @@ def _rewriting_over_tracing(layers: int) -> float:
 def print_times(pattern: str, seconds: float) -> None:
     dtypes = "float32", "bfloat16"
     columns = (text for dtype in dtypes for text in (f"{dtype}: speed-up", "temporaries"))
-    _print_header("Block, forward + backward", *columns)
+    print_header("Block, forward + backward", *columns)
     for name, block in BLOCKS.items():
         if re.search(pattern, name):
             cells = (cell for dtype in dtypes for cell in _timed_cells(block, dtype, seconds))
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if re.search(pattern, "rewriting"):
-        _print_header("Unrolled layers", "Rewriting, over tracing")
+        print_header("Unrolled layers", "Rewriting, over tracing")
         for layers in (1, 8, 32):
             print(f"| {layers} | {_rewriting_over_tracing(layers):.2f} |", flush=True)

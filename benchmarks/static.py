@@ -61,6 +61,8 @@ def cases() -> Iterator[Case]:
     for op in ("add_layer_norm", "add_rms_norm", "sum", "max", "var", "argmax"):
         yield rows(op, 4096, budget="bytes")
     yield from (rows("cross_entropy", length, budget="bytes") for length in (50257, 128256))
+    for op in ("entropy", "kl_divergence", "js_divergence"):
+        yield from (rows(op, length, budget="bytes") for length in (32000, 128256))
     yield Case("sum", (1, 2**28), backward=False, budget="bytes")
     yield Case("sum", (32768, 4096), axis=0, backward=False, budget="bytes")
     yield from (Case(op, (32768, 4096), budget="bytes") for op in WORKLOADS if "gemv" in op)

@@ -23,6 +23,7 @@ from pallas_reduce._src.plan.hardware import processor
 Thunk = Callable[[], Any]
 MAIN_OPS = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
 CPU_SHAPES = ((4096, 1024), (512, 8192), (64, 50257), (262144, 16))
+_OVER_VOCABULARIES = ("entropy", "kl_divergence", "js_divergence")
 # Cases that are compiled side by side. Nothing is compiled while a case is timed.
 _BATCH = 6
 # A GPU moves a case in about 100 microseconds, so many calls must share one dispatch and one wait.
@@ -72,6 +73,8 @@ def cpu_cases() -> Iterator[Case]:
                 continue
             yield from (Case(op, s, dtype) for s in CPU_SHAPES[:: 1 if op in MAIN_OPS else 3])
             yield Case(op, CPU_SHAPES[0], dtype, 0)
+            if op in _OVER_VOCABULARIES:
+                yield Case(op, (32, 128256), dtype)
 
 
 def _seconds(thunks: dict[str, Thunk], budget: float, calls: int) -> dict[str, float]:

@@ -16,6 +16,7 @@ _FREE = frozenset(
     """add-dependency after-all bitcast constant get-tuple-element opt-barrier parameter
     partition-id tuple""".split()
 )
+_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 _SLICES = ("dynamic-slice", "gather", "slice")
 # The operand that holds what each of these writes into its first one.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
@@ -44,12 +45,26 @@ Computation = dict[str, _Instruction]
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`moved` counts every trip of the loops around it."""
+    """`moved` and `multiply_adds` count every trip of the loops around it."""
 
     name: str
-    is_matrix_product: bool
     is_ours: bool
     moved: int
+    multiply_adds: int
+
+    @property
+    def is_matrix_product(self) -> bool:
+        return self.multiply_adds > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """`values` and `size`, in bytes, are those of the larger side, in one of its `trips`."""
+
+    kind: str
+    values: int
+    size: int
+    trips: int
 
 
 def _bytes(types: str) -> int:
@@ -100,27 +115,63 @@ def _untouched(fusion: Computation) -> int:
     return spared
 
 
-def _kernels(computations: dict[str, Computation], name: str, trips: int) -> Iterator[Kernel]:
+def _executed(
+    computations: dict[str, Computation], name: str, trips: int = 1
+) -> Iterator[tuple[_Instruction, Computation, int]]:
+    """Each instruction outside fusions, with its computation and how often it runs."""
     body = computations[name]
     for x in body.values():
         if x.op == "while":
             (count,) = re.findall(r"known_trip_count\W+n\W+(\d+)", x.attributes)
-            yield from _kernels(computations, x.called("body"), trips * int(count))
+            yield from _executed(computations, x.called("body"), trips * int(count))
         elif x.op == "call":
-            yield from _kernels(computations, x.called("to_apply"), trips)
+            yield from _executed(computations, x.called("to_apply"), trips)
+        elif x.op == "async-start":
+            yield from _executed(computations, x.called("calls"), trips)
         elif x.op not in _FREE and "AllocateBuffer" not in x.attributes:
-            fusion = computations.get(x.called("calls"), {})
-            is_cublas = "__cublas" in x.attributes
-            is_product = is_cublas or any(inner.op == "dot" for inner in (x, *fusion.values()))
-            written = re.sub(r"s8\[\d+\]", "", x.type) if is_cublas else x.type  # Its workspace.
-            read = sum(_bytes(body[operand].type) for operand in set(x.operands))
-            moved = _bytes(written) + read - _untouched(fusion)
-            is_ours = 'custom_call_target="mosaic' in x.attributes
-            yield Kernel(x.name, is_product, is_ours, trips * moved)
+            yield x, body, trips
+
+
+def _values(types: str) -> int:
+    """In the first array."""
+    dims = re.findall(r"\[([\d,]*)\]", types)[0]
+    return math.prod(map(int, filter(None, dims.split(","))))
+
+
+def _multiply_adds(x: _Instruction, body: Computation) -> int:
+    """Of a product with no batch dimensions, whose arrays have MK, KN and MN values."""
+    if x.op != "dot" and "__cublas" not in x.attributes:
+        return 0
+    factors = (_values(body[name].type) for name in x.operands[:2])
+    return math.isqrt(math.prod(factors) * _values(x.type))
 
 
 def kernels(compiled: Any) -> list[Kernel]:
-    return list(_kernels(*_parse(compiled.as_text()), trips=1))
+    computations, entry = _parse(compiled.as_text())
+    found = []
+    for x, body, trips in _executed(computations, entry):
+        fusion = computations.get(x.called("calls"), {})
+        work = _multiply_adds(x, body) + sum(_multiply_adds(y, fusion) for y in fusion.values())
+        is_cublas = "__cublas" in x.attributes
+        written = re.sub(r"s8\[\d+\]", "", x.type) if is_cublas else x.type  # Its workspace.
+        read = sum(_bytes(body[operand].type) for operand in set(x.operands))
+        moved = _bytes(written) + read - _untouched(fusion)
+        is_ours = 'custom_call_target="mosaic' in x.attributes
+        found.append(Kernel(x.name, is_ours, trips * moved, trips * work))
+    return found
+
+
+def collectives(compiled: Any) -> list[Collective]:
+    """One for each array of each collective."""
+    found = []
+    for x, body, trips in _executed(*_parse(compiled.as_text())):
+        kind = x.op.removesuffix("-start")
+        if kind in _COLLECTIVES:
+            arrays = [body[name].type for name in x.operands]
+            if kind == "all-gather":
+                arrays = re.findall(r"\w+\[[\d,]*\]", x.type)[-len(arrays) :]
+            found += [Collective(kind, _values(y), _bytes(y), trips) for y in arrays]
+    return found
 
 
 def hlo_traffic(compiled: Any) -> tuple[int, int]:

@@ -35,8 +35,17 @@ class Workload:
     reads_saved: bool = True
 
     def with_gradients(self, fn: Function) -> Function:
-        """A residual's gradient equals that of `x`. Returning both would only add a copy."""
-        return with_gradients(fn, without=[i for i, k in enumerate(self.kinds) if k == "residual"])
+        """A residual's gradient equals that of `x`. Returning both would only add a copy.
+
+        A teacher is frozen.
+        """
+
+        def frozen(*operands: Array) -> Any:
+            pairs = zip(self.kinds, operands, strict=True)
+            return fn(*(lax.stop_gradient(x) if kind == "teacher" else x for kind, x in pairs))
+
+        without = [i for i, kind in enumerate(self.kinds) if kind in ("residual", "teacher")]
+        return with_gradients(frozen, without)
 
     def floor(self, operands: Sequence[Any], result: Any, *, backward: bool) -> int:
         """The bytes that no implementation can avoid, forward alone or with the backward pass."""
@@ -45,7 +54,7 @@ class Workload:
             return forward
         cotangent = nbytes(result)
         gradient = nbytes(operands[0])
-        saved = gradient if self.reads_saved else 0
+        saved = gradient * (1 + self.kinds.count("teacher")) if self.reads_saved else 0
         return forward + cotangent + saved + gradient
 
     def operands(self, shape: Shape, axis: int, dtype: Any) -> list[Struct]:
@@ -54,6 +63,7 @@ class Workload:
             "x": Struct(shape, dtype),
             "positive": Struct(shape, dtype),
             "residual": Struct(shape, dtype),
+            "teacher": Struct(shape, dtype),
             "weight": Struct((shape[axis],), dtype),
             "labels": Struct(rows, jnp.int32),
             "int8": Struct(shape, jnp.int8),
@@ -135,6 +145,24 @@ def _cross_entropy(axis: int, logits: Array, labels: Array) -> Array:
     return jax.nn.logsumexp(_wide(logits), axis) - _wide(picked)
 
 
+def _entropy(axis: int, logits: Array) -> Array:
+    log_q = jax.nn.log_softmax(_wide(logits), axis)
+    return -(jnp.exp(log_q) * log_q).sum(axis)
+
+
+def _kl_divergence(axis: int, logits: Array, target: Array) -> Array:
+    log_q, log_p = (jax.nn.log_softmax(_wide(x), axis) for x in (logits, target))
+    return (jnp.exp(log_p) * (log_p - log_q)).sum(axis)
+
+
+def _js_divergence(axis: int, logits: Array, target: Array) -> Array:
+    log_q, log_p = (jax.nn.log_softmax(_wide(x), axis) for x in (logits, target))
+    q = jnp.exp(log_q)
+    p = jnp.exp(log_p)
+    mixture = jnp.log((p + q) / 2)
+    return (p * (log_p - mixture) + q * (log_q - mixture)).sum(axis) / 2
+
+
 def _gemv(_: int, w: Array, x: Array, scales: Array | None = None) -> Array:
     if scales is not None:
         w = (_wide(w).reshape(*scales.shape, -1) * _wide(scales)[..., None]).reshape(w.shape)
@@ -173,6 +201,9 @@ WORKLOADS = {
     ),
     "add_rms_norm": _norm("add_rms_norm", _with_residual(_rms_norm), "residual", "weight"),
     "cross_entropy": _norm("cross_entropy", _cross_entropy, "labels"),
+    "entropy": _norm("entropy", _entropy),
+    "kl_divergence": _norm("kl_divergence", _kl_divergence, "teacher"),
+    "js_divergence": _norm("js_divergence", _js_divergence, "teacher"),
     "sum": _unary("sum", _in_float32(jnp.sum), reads_saved=False),
     "max": _unary("max", _in_float32(jnp.max)),
     "var": _unary("var", _in_float32(jnp.var)),

@@ -51,6 +51,11 @@ FUSED = Reductions(pr.rms_norm, pr.softmax, pr.gemv, pr.linear_cross_entropy)
 PLAIN = Reductions(_rms_norm, _softmax, _gemv, _linear_cross_entropy)
 
 
+def output_table(parameters: Parameters) -> Any:
+    """`[classes, width]`. Most small models share it with their embedding."""
+    return parameters.get("lm_head.weight", parameters[_EMBEDDING])
+
+
 def quantize(parameters: Parameters) -> Parameters:
     """Each matrix as (int8 values, one scale per row)."""
 
@@ -124,10 +129,10 @@ class Llama:
         return self.ops.rms_norm(x, final, epsilon=self.epsilon), updated
 
     def logits(self, parameters: Parameters, hidden: Array) -> Array:
-        return self._linear(parameters.get("lm_head.weight", parameters[_EMBEDDING]), hidden)
+        return self._linear(output_table(parameters), hidden)
 
     def loss(self, parameters: Parameters, tokens: Array) -> Array:
-        head = parameters.get("lm_head.weight", parameters[_EMBEDDING])
+        head = output_table(parameters)
         return self.ops.linear_cross_entropy(
             self.hidden(parameters, tokens[:-1])[0], head.T, tokens[1:]
         ).mean()

@@ -4,9 +4,10 @@ from pallas_reduce._src.accelerate.transform import accelerate
 from pallas_reduce._src.config import register_kernels, use_backend
 from pallas_reduce._src.explain import explain
 from pallas_reduce._src.fuse import fuse
+from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.ops.divergences import entropy, js_divergence, kl_divergence
 from pallas_reduce._src.ops.gemv import gemv
-from pallas_reduce._src.ops.linear_loss import linear_cross_entropy
-from pallas_reduce._src.ops.losses import cross_entropy
+from pallas_reduce._src.ops.losses import cross_entropy, linear_cross_entropy
 from pallas_reduce._src.ops.norms import (
     add_layer_norm,
     add_rms_norm,
@@ -24,6 +25,7 @@ from pallas_reduce._src.tuning.search import tune
 __version__ = "0.1.0"
 
 __all__ = [
+    "Logits",
     "accelerate",
     "add_layer_norm",
     "add_rms_norm",
@@ -33,9 +35,12 @@ __all__ = [
     "argmin",
     "center",
     "cross_entropy",
+    "entropy",
     "explain",
     "fuse",
     "gemv",
+    "js_divergence",
+    "kl_divergence",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",

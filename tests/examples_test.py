@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
 import pallas_reduce as pr
-from examples import accelerate, bert, demo, llama, smollm, split_attention
+from examples import accelerate, bert, demo, distill, llama, smollm, split_attention
 from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import (
     BACKENDS,
@@ -113,6 +113,11 @@ class ExampleTest(parameterized.TestCase):
             {"bfloat16": 3, "int8": 3},
         )
         losses = smollm.fine_tune(model, parameters, tokens, 3)
+        self.assertLess(losses[-1], losses[0])
+
+    def test_distillation_agrees_with_plain_jax_and_learns(self):
+        tokens = (jnp.arange(32) * 7 % 100).reshape(2, 16)
+        losses = distill.distill(*self.tiny_llama(), tokens, layers=0, steps=3)
         self.assertLess(losses[-1], losses[0])
 
     def tiny_bert(self):

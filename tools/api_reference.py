@@ -17,7 +17,7 @@ TASKS = {
     "Whole programs and your own functions": "accelerate fuse",
     "Softmax": "softmax log_softmax logsumexp",
     "Norms": "layer_norm rms_norm add_layer_norm add_rms_norm standardize center mean_normalize",
-    "Losses": "cross_entropy linear_cross_entropy",
+    "Losses": "cross_entropy entropy kl_divergence js_divergence Logits linear_cross_entropy",
     "Decoding": "gemv",
     "Reductions": "sum prod mean var std max min argmax argmin all any",
     "Seeing and choosing what runs": "explain use_backend tune register_kernels",
@@ -55,7 +55,7 @@ def _task(title: str) -> str:
 
 def _index() -> str:
     rows = (
-        f"| {title} | {', '.join(f'[{name}](#{name})' for name in names.split())} |\n"
+        f"| {title} | {', '.join(f'[{name}](#{name.lower()})' for name in names.split())} |\n"
         for title, names in TASKS.items()
     )
     return "| Task | Functions |\n|---|---|\n" + "".join(rows)

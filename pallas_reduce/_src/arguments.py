@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,9 +13,11 @@ import numpy as np
 from jax import Array
 
 from pallas_reduce._src import dtypes
+from pallas_reduce._src.head.logits import Logits
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | tuple[Hashable, ...]
+Operand = Array | Logits
 
 _ARRAY_LIKE = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
@@ -26,12 +29,64 @@ def unwrapped(x: Any) -> Any:
 
 
 def as_array(name: str, argument: str, x: object) -> Array:
+    if isinstance(x, Logits):
+        raise TypeError(
+            f"{name}: {argument} cannot be Logits, which are never held whole. Only fuse, the"
+            " losses, logsumexp, argmax and argmin take them as logits. Pass the array x @ weight."
+        )
     if not isinstance(x, _ARRAY_LIKE):
         raise TypeError(
             f"{name}: {argument} must be an array or a scalar, but is a {type(x).__name__}."
             " Convert it with jnp.asarray."
         )
     return jnp.asarray(x)
+
+
+def checked_logits(name: str, logits: Logits, prefix: str = "Logits.") -> Logits:
+    """The same, holding JAX arrays. `prefix` comes before the name of a field in a message."""
+    fields = {"x": logits.x, "weight": logits.weight}
+    if logits.bias is not None:
+        fields["bias"] = logits.bias
+    arrays = {key: as_array(name, prefix + key, unwrapped(x)) for key, x in fields.items()}
+    x = arrays["x"]
+    weight = arrays["weight"]
+    if not isinstance(logits.transposed, bool | np.bool_):
+        raise TypeError(f"{name}: {prefix}transposed must be a bool, but is {logits.transposed!r}.")
+    if x.ndim == 0 or weight.ndim != 2 or weight.shape[int(logits.transposed)] != x.shape[-1]:
+        wanted = "[classes, H], as transposed is set" if logits.transposed else "[H, classes]"
+        raise ValueError(
+            f"{name}: {prefix}x has shape {x.shape} and {prefix}weight has shape {weight.shape}."
+            f" They must be [..., H] and {wanted}."
+        )
+    for key, value in arrays.items():
+        if not dtypes.is_float(value.dtype):
+            raise TypeError(f"{name}: {prefix}{key} must hold floats, but has dtype {value.dtype}.")
+    try:
+        jnp.result_type(x, weight)
+    except ValueError:
+        raise TypeError(
+            f"{name}: {prefix}x has dtype {x.dtype} and {prefix}weight has dtype {weight.dtype},"
+            " which JAX does not promote to one. Cast one of them."
+        ) from None
+    checked = dataclasses.replace(logits, **arrays)  # type: ignore[arg-type]
+    check_broadcasts(name, f"{prefix}bias", checked.bias, checked.shape)
+    return checked
+
+
+def as_operand(name: str, argument: str, x: object) -> Operand:
+    if isinstance(x, Logits):
+        return checked_logits(name, x, f"{argument}.")
+    return as_array(name, argument, x)
+
+
+def real_logits(name: str, argument: str, x: Any) -> Any:
+    """`Logits`, or an array of floats."""
+    if isinstance(x, Logits):
+        return x
+    x = as_array(name, argument, x)
+    if dtypes.is_complex(x.dtype):
+        raise TypeError(f"{name}: {argument} must be real, but has dtype {x.dtype}.")
+    return as_inexact(x)
 
 
 def as_inexact(x: Array) -> Array:
@@ -71,6 +126,12 @@ def row_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def class_axis(name: str, axis: Axis, rank: int) -> int:
+    if not isinstance(axis, int):
+        raise TypeError(f"{name}: axis must be one integer, but is {axis!r}.")
+    return row_axes(name, axis, rank)[0]
+
+
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
@@ -84,16 +145,20 @@ def check_broadcasts(name: str, argument: str, value: Array | None, shape: Seque
         )
 
 
-def masked(name: str, x: Array, where: Array | None) -> Array:
-    """Checks a mask. As in jax.numpy, `x` is broadcast along the axes where it has size 1."""
-    if where is None:
-        return x
-    if where.dtype != bool:
+def check_mask(name: str, where: Array | None, shape: Sequence[int]) -> None:
+    if where is not None and where.dtype != bool:
         raise ValueError(
             f"{name}: where must be a boolean array, but has dtype {where.dtype}."
             " Compare it first, as in `mask != 0`."
         )
+    check_broadcasts(name, "where", where, shape)
+
+
+def masked(name: str, x: Array, where: Array | None) -> Array:
+    """Checks a mask. As in jax.numpy, `x` is broadcast along the axes where it has size 1."""
+    if where is None:
+        return x
     sizes = (1,) * (x.ndim - where.ndim) + where.shape
     shape = [wanted if size == 1 else size for size, wanted in zip(x.shape, sizes, strict=False)]
-    check_broadcasts(name, "where", where, shape)
+    check_mask(name, where, shape)
     return jnp.broadcast_to(x, shape)

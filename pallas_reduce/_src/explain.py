@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from pallas_reduce._src import advice, compat, remarks, step_tracing
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.backends.choice import choose
 from pallas_reduce._src.compat import equations
+from pallas_reduce._src.head.lowering import expanded
+from pallas_reduce._src.head.primitive import head_p
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
@@ -124,11 +127,29 @@ def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Share]:
     return [Share(problem, call.backend, target) for problem in problems]
 
 
+def _calls(step: step_tracing.Step) -> Iterator[Path]:
+    """The path to each `row_map`, including those that a head runs on its chunks."""
+    for path in step_tracing.walk(step.jaxpr):
+        eqn = path[-1]
+        paths: Iterable[Path] = [path]
+        if eqn.primitive is head_p:
+            operands = [v.aval for v in eqn.invars]
+            inner = expanded(eqn.params["head"], operands, step.devices)
+            paths = step_tracing.walk(inner, path)
+        yield from (path for path in paths if path[-1].primitive is row_map_p)
+
+
+def _chunks(path: Path) -> str:
+    """Says how often a head runs this call."""
+    inside = itertools.dropwhile(lambda eqn: eqn.primitive is not head_p, path)
+    loops = [eqn.params["length"] for eqn in inside if eqn.primitive.name == "scan"]
+    return f"; once for each of {loops[0]} chunks of the logits" if loops else ""
+
+
 def calls_in(fn: Callable[..., Any], args: Sequence[Any], target: str | None) -> list[Share]:
     where = _target(target)
     step = step_tracing.trace(fn, args, {})
-    calls = (eqn for *_, eqn in step_tracing.walk(step.jaxpr) if eqn.primitive is row_map_p)
-    return [share for eqn in calls for share in _shares(eqn, where, step.devices)]
+    return [share for path in _calls(step) for share in _shares(path[-1], where, step.devices)]
 
 
 def _record(problem: Problem, requested: str, target: Target) -> Record:
@@ -162,13 +183,12 @@ def _records(step: step_tracing.Step, target: Target) -> Iterator[Record]:
     tips: dict[int, collections.deque[str | None]] = collections.defaultdict(collections.deque)
     for eqn, tip in advice.for_each_call(step.jaxpr):
         tips[id(eqn)].append(tip)
-    for path in step_tracing.walk(step.jaxpr):
+    for path in _calls(step):
         eqn = path[-1]
-        if eqn.primitive is not row_map_p:
-            continue
         tip = tips[id(eqn)].popleft() if tips[id(eqn)] else None
         for share in _shares(eqn, target, step.devices):
             record = _record(*share)
+            record = dataclasses.replace(record, reason=record.reason + _chunks(path))
             if cluster := _up_to_the_cluster(path):
                 name = _scope(cluster) or equations.location(cluster[-1])
                 yield dataclasses.replace(

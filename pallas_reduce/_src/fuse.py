@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -11,18 +13,27 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, compat, config, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName
+from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.map_logits import has_logits, map_logits
 from pallas_reduce._src.map_rows import map_rows, widen
 from pallas_reduce._src.program.fold import is_row
 
 
-def _first_float_dtype(operands: Sequence[Array]) -> np.dtype | None:
+def _default_dtype(operands: Sequence[Operand]) -> np.dtype | None:
+    """That of the first `Logits`, or else of the first array of floats."""
+    logits = (x for x in operands if isinstance(x, Logits))
     floats = (x for x in operands if dtypes.is_float(x.dtype) and not jax.typeof(x).weak_type)
-    return next((x.dtype for x in floats), None)
+    return next((x.dtype for x in itertools.chain(logits, floats)), None)
+
+
+def _with_first(tree: Any, first: Array) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [first, *leaves[1:]])
 
 
 def _asks_for_a_wide_scalar(fn: Callable[..., Any], rows: Sequence[Array], results: Any) -> bool:
@@ -50,6 +61,7 @@ class _Fused:
     keepdims: bool
     out_dtype: DTypeLike | None
     axis_name: AxisName
+    total: bool
     rounds_a_loss: bool = False
     has_warned: bool = False
 
@@ -58,13 +70,36 @@ class _Fused:
         named = getattr(self.fn, "func", self.fn)  # A `functools.partial` has no name of its own.
         return getattr(named, "__name__", "fuse").replace("<lambda>", "fuse")
 
-    def trace(self, backend: str, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, kwargs))
+    def _operands(self, leaves: Sequence[Any]) -> list[Operand]:
         if not leaves:
             raise TypeError(f"{self.name}: a fused function needs at least one array operand.")
-        operands = [jnp.asarray(x) for x in leaves]
+        return [
+            arguments.checked_logits(self.name, x) if isinstance(x, Logits) else jnp.asarray(x)
+            for x in leaves
+        ]
+
+    def _summand(self, results: Any) -> Array:
+        """The result that `total` adds up."""
+        first = results[0] if isinstance(results, tuple | list) and results else results
+        if not isinstance(first, Array | np.ndarray | numbers.Number):
+            raise TypeError(
+                f"{self.name}: with total=True the function must return a scalar, or a tuple that"
+                f" starts with one, but that is a {type(first).__name__}."
+            )
+        summand = jnp.asarray(first)
+        if is_row(summand) or not dtypes.is_float(summand.dtype):
+            raise TypeError(
+                f"{self.name}: with total=True the first result must be a float scalar, but has"
+                f" dtype {summand.dtype} and shape {summand.shape}."
+            )
+        return widen(summand).reshape(())
+
+    def trace(self, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=lambda x: isinstance(x, Logits))
+        operands = self._operands(leaves)
         is_default = self.out_dtype is None
-        dtype = _first_float_dtype(operands) if is_default else jnp.dtype(self.out_dtype)
+        dtype = _default_dtype(operands) if is_default else jnp.dtype(self.out_dtype)
+        may_warn = is_default and not self.total and dtype is not None and dtype.itemsize < 4
 
         def rounded(y: ArrayLike) -> Array:
             y = jnp.asarray(y)
@@ -76,13 +111,17 @@ class _Fused:
 
         def of_row(*rows: Array) -> Any:
             results = apply(*map(widen, rows))
-            if is_default and dtype is not None and dtype.itemsize < 4 and not self.rounds_a_loss:
+            if may_warn and not self.rounds_a_loss:
                 self.rounds_a_loss = _asks_for_a_wide_scalar(apply, rows, results)
-            return jax.tree.map(rounded, results)
+            stored = jax.tree.map(rounded, results)
+            return _with_first(stored, self._summand(results)) if self.total else stored
 
         axes = arguments.row_axes(self.name, self.axis, max(x.ndim for x in operands))
+        mapper: Callable[..., Any] = map_rows
+        if has_logits(operands):
+            mapper = functools.partial(map_logits, is_total=self.total)
         with config.use_backend(backend):
-            return map_rows(
+            results = mapper(
                 self.name,
                 of_row,
                 operands,
@@ -90,6 +129,10 @@ class _Fused:
                 axis_name=self.axis_name,
                 drop_axes=not self.keepdims,
             )
+        if not self.total:
+            return results
+        total = jax.tree.leaves(results)[0].sum()
+        return _with_first(lax.stop_gradient(results), total if is_default else rounded(total))
 
 
 @overload
@@ -100,6 +143,7 @@ def fuse(
     keepdims: bool = False,
     out_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    total: bool = False,
 ) -> Callable[..., Any]: ...
 
 
@@ -110,6 +154,7 @@ def fuse(
     keepdims: bool = False,
     out_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    total: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 
 
@@ -120,13 +165,14 @@ def fuse(
     keepdims: bool = False,
     out_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    total: bool = False,
 ) -> Callable[..., Any]:
     """Turns a function of one row into one fused call over all rows, forward and backward.
 
     The function is written in jax.numpy, with elementwise operations and reductions of the whole
     row. Operands broadcast as in NumPy. One that varies along `axis` arrives as a 1-D row, and any
     other as a scalar. 16-bit floats arrive as float32. Like a jitted function, it is traced once
-    per shape.
+    per shape. Any operand may be `Logits`; the results must then be scalars, and are float32.
 
     Args:
       fn: maps rows and scalars to a row, a scalar, or any pytree of them.
@@ -135,6 +181,9 @@ def fuse(
       out_dtype: what float results are rounded to. The default is the first float operand's dtype,
         with one warning if that rounds a float32 scalar, such as a loss.
       axis_name: inside `shard_map`, the mesh axes that the first reduced axis is sharded over.
+      total: whether to sum the first result over all rows, in at least float32. The other results
+        then have no gradient. With `Logits`, training takes three matrix products in place of four,
+        and holds the weight's gradient in float32.
 
     >>> @pr.fuse
     ... def l2_normalize(row):
@@ -143,14 +192,15 @@ def fuse(
     [[0.0, 1.0], [-1.0, 0.0]]
     """
     if fn is None:
-        return functools.partial(
-            fuse, axis=axis, keepdims=keepdims, out_dtype=out_dtype, axis_name=axis_name
-        )
+        options = dict(axis=axis, keepdims=keepdims, out_dtype=out_dtype, axis_name=axis_name)
+        return functools.partial(fuse, **options, total=total)
     if not callable(fn):
         raise TypeError(f"fuse: fn must be a function, but is a {type(fn).__name__}.")
     if out_dtype is not None and not dtypes.is_float(jnp.dtype(out_dtype)):
         raise ValueError(f"fuse: out_dtype must be a float dtype, but is {jnp.dtype(out_dtype)}.")
-    fused = _Fused(fn, arguments.static_axis("fuse", axis), keepdims, out_dtype, axis_name)
+    fused = _Fused(
+        fn, arguments.static_axis("fuse", axis), keepdims, out_dtype, axis_name, bool(total)
+    )
     trace = compat.as_one_operation(
         lambda *args, **kwargs: fused.trace(*args, **kwargs), fused.name
     )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import compat, config, dtypes
-from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.arguments import AxisName, Operand
 from pallas_reduce._src.plan.problem import Shape
 from pallas_reduce._src.primitive.bind import bind
 from pallas_reduce._src.program import interning, jaxprs, tracing
@@ -21,12 +21,18 @@ from pallas_reduce._src.program.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class Rows:
     """`axes` of `shape` make up a row, which continues on other devices along `across`."""
 
     shape: Shape
     axes: tuple[int, ...]
     across: tuple[Hashable, ...]
+
+    @classmethod
+    def of(
+        cls, name: str, operands: Sequence[Operand], axes: tuple[int, ...], axis_name: AxisName
+    ) -> Rows:
+        return cls(_broadcast_shape(name, operands), axes, _mesh_axes(name, axis_name, axes))
 
     @property
     def local_length(self) -> compat.Size:
@@ -61,7 +67,7 @@ class _Rows:
         return captured.reshape([n if d in self.axes else 1 for d, n in enumerate(self.shape)])
 
 
-def _broadcast_shape(name: str, operands: Sequence[Array]) -> Shape:
+def _broadcast_shape(name: str, operands: Sequence[Operand]) -> Shape:
     try:
         return jnp.broadcast_shapes(*(x.shape for x in operands))
     except (ValueError, TypeError):
@@ -140,7 +146,7 @@ def map_rows(
     """
     is_present = [x is not None for x in operands]
     arrays = [x for x in operands if x is not None]
-    rows = _Rows(_broadcast_shape(name, arrays), axes, _mesh_axes(name, axis_name, axes))
+    rows = Rows.of(name, arrays, axes, axis_name)
 
     def with_gaps(*given: Array) -> Any:
         return fn(*jaxprs.interleave(is_present, given, [None] * len(operands)))

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from pallas_reduce._src import compat, config
-from pallas_reduce._src.arguments import as_array, static_axis, unwrapped
+from pallas_reduce._src.arguments import as_array, as_operand, static_axis, unwrapped
 
 T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray)
 
 
-def operation(fn: Callable[..., T]) -> Callable[..., T]:
+def operation_on_logits(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`operation`, where the arrays with these names may be `Logits`."""
+    return functools.partial(operation, may_be_logits=names)
+
+
+def operation(fn: Callable[..., T], may_be_logits: Sequence[str] = ()) -> Callable[..., T]:
     """Compiles `fn(name, *arrays, **options)`. The name is for messages, and decides nothing.
 
     Arrays may be None. An option is static unless it is an array; `axis` always is.
     """
     parameters = list(inspect.signature(fn).parameters)[1:]
+    checks = [as_operand if argument in may_be_logits else as_array for argument in parameters]
 
     @functools.lru_cache(maxsize=1024)
     def compiled(name: str, backend: str, *static: tuple[str, Any]) -> Callable[..., T]:
@@ -32,7 +38,7 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
 
         def run(*arrays: Any, **traced: Any) -> T:
             given = [
-                None if x is None and i else as_array(name, parameters[i], x)
+                None if x is None and i else checks[i](name, parameters[i], x)
                 for i, x in enumerate(arrays)
             ]
             with config.use_backend(backend):
@@ -51,6 +57,12 @@ def operation(fn: Callable[..., T]) -> Callable[..., T]:
             if "axis" in options:
                 options["axis"] = static_axis(name, options["axis"])
             traced = {k: options.pop(k) for k in list(options) if isinstance(options[k], _ARRAYS)}
+            for key, value in options.items():
+                if not isinstance(value, Hashable):
+                    raise TypeError(
+                        f"{name}: {key} cannot be a {type(value).__name__}. Pass an array for"
+                        " numbers, or a tuple for names."
+                    ) from None
             call = compiled(name, backend, *options.items())
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return call(*arrays, **traced)

@@ -13,7 +13,80 @@ from jax import lax
 import pallas_reduce as pr
 
 X, LABELS, W = np.ones((2, 6), "f4"), np.zeros(2, "i4"), np.ones((4, 6), "i1")
+Z = pr.Logits(X, X.T)
+TOTAL = pr.fuse(total=True)
 CASES = [
+    (TypeError, "softmax: x cannot be Logits.* x @ weight", lambda: pr.softmax(Z)),
+    (TypeError, "cross_entropy: labels cannot be Logits", lambda: pr.cross_entropy(X, Z)),
+    (ValueError, "logsumexp: Logits .* only over their classes.*axis=-1", lambda: pr.logsumexp(Z)),
+    (ValueError, "entropy: Logits .* only over their classes", lambda: pr.entropy(Z, axis=0)),
+    (ValueError, "cross_entropy: Logits .* only over", lambda: pr.cross_entropy(Z, LABELS, axis=0)),
+    (
+        ValueError,
+        "fuse: result 1 is a row.*never holds",
+        lambda: pr.fuse(lambda z: (z.sum(), z))(Z),
+    ),
+    (ValueError, "fuse: operands of shapes .* do not", lambda: pr.fuse(lambda z, x: z @ x)(Z, X)),
+    (
+        ValueError,
+        "fuse: Logits of shape .2, 1. cannot be broadcast to 6 classes",
+        lambda: pr.fuse(lambda z, x: (z * x).sum())(pr.Logits(X, X.T[:, :1]), X),
+    ),
+    (
+        ValueError,
+        r"entropy: logits.x has shape .*\[H, classes\]",
+        lambda: pr.entropy(pr.Logits(X, X)),
+    ),
+    (
+        ValueError,
+        r"argmax: a.x has shape .*\[classes, H\], as transposed",
+        lambda: pr.argmax(pr.Logits(X, X.T, transposed=True), -1),
+    ),
+    (
+        TypeError,
+        "entropy: logits.transposed must be a bool",
+        lambda: pr.entropy(pr.Logits(X, X, transposed="yes")),
+    ),
+    (TypeError, "entropy: logits.weight must hold floats", lambda: pr.entropy(pr.Logits(X, W.T))),
+    (TypeError, "entropy: logits.x must be an array", lambda: pr.entropy(pr.Logits([1.0], X))),
+    (
+        TypeError,
+        "entropy: logits.x has dtype float32 and .* float8_e5m2.*Cast",
+        lambda: pr.entropy(pr.Logits(X, X.T.astype(jnp.float8_e5m2))),
+    ),
+    (
+        ValueError,
+        "fuse: Logits.bias has shape",
+        lambda: pr.fuse(lambda z: z.sum())(pr.Logits(X, X.T, X)),
+    ),
+    (TypeError, "fuse: with total=True the first .* int32", lambda: TOTAL(lambda z: z.argmax())(Z)),
+    (TypeError, "fuse: with total=True the first .* shape .6,.", lambda: TOTAL(lambda z: z)(X)),
+    (TypeError, "fuse: with total=True .* a dict", lambda: TOTAL(lambda z: {"a": z.sum()})(Z)),
+    (
+        ValueError,
+        "kl_divergence: logits has shape .* classes",
+        lambda: pr.kl_divergence(X, X[:, :1]),
+    ),
+    (ValueError, "js_divergence: logits has .* broadcast", lambda: pr.js_divergence(X, W)),
+    (TypeError, "kl_divergence: target_logits must be an array", lambda: pr.kl_divergence(X, None)),
+    (TypeError, "entropy: logits must be real", lambda: pr.entropy(X.astype("c8"))),
+    (TypeError, "entropy: axis must be one integer", lambda: pr.entropy(X, axis=None)),
+    (ValueError, "entropy: there are no classes", lambda: pr.entropy(X[:, :0])),
+    (ValueError, "entropy: temperature must be positive", lambda: pr.entropy(X, temperature=0)),
+    (ValueError, "entropy: temperature has shape", lambda: pr.entropy(X, temperature=X)),
+    (TypeError, "entropy: temperature must be an array", lambda: pr.entropy(X, temperature=None)),
+    (
+        TypeError,
+        "entropy: temperature cannot be a list",
+        lambda: pr.entropy(X, temperature=[1.0, 2.0]),
+    ),
+    (ValueError, "js_divergence: beta must be between", lambda: pr.js_divergence(X, X, beta=1.5)),
+    (ValueError, "entropy: where must be a boolean", lambda: pr.entropy(X, where=X)),
+    (
+        ValueError,
+        "cross_entropy: where has shape",
+        lambda: pr.cross_entropy(X, LABELS, where=W > 0),
+    ),
     (ValueError, "softmax: axis 2 is out of bounds", lambda: pr.softmax(X, 2)),
     (ValueError, "sum: axis .* twice", lambda: pr.sum(X, (1, -1))),
     (TypeError, "center: axis must be", lambda: pr.center(X, 1.0)),

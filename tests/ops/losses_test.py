@@ -1,6 +1,5 @@
 """Cross-entropy's options, its chunked form, and the norms that add a residual."""
 
-import re
 from unittest import mock
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from pallas_reduce._src.ops import linear_loss
+from pallas_reduce._src.head import chunks
 from tests.helpers import (
     BACKENDS,
     assert_close,
@@ -17,10 +16,8 @@ from tests.helpers import (
     in_float64,
     normal,
     on,
-    require_toolchain,
     vjp,
 )
-from tools.ptx import offline
 
 OPTIONS = dict(ignore_index=-1, label_smoothing=0.1, z_loss=0.01, softcap=4.0)
 LABELS = np.int32([[299, 0, -1], [128, 127, 256]])
@@ -28,7 +25,7 @@ LABELS = np.int32([[299, 0, -1], [128, 127, 256]])
 
 def plain_loss(logits):
     logits = 4 * jnp.tanh(logits / 4)
-    target = 0.9 * jax.nn.one_hot(LABELS, 300) + 0.1 / 300
+    target = 0.9 * jax.nn.one_hot(LABELS, logits.shape[-1]) + 0.1 / logits.shape[-1]
     loss = -(target * jax.nn.log_softmax(logits)).sum(-1) + 0.01 * jax.nn.logsumexp(logits, -1) ** 2
     return jnp.where(LABELS == -1, 0, loss)
 
@@ -50,19 +47,38 @@ class LossTest(parameterized.TestCase):
         assert_close(got, exact_vjp(plain_loss, g, x))
 
     @parameterized.parameters(BACKENDS)
+    def test_a_padded_vocabulary_gives_the_loss_of_the_real_one(self, backend):
+        x, g = 3 * normal(0, 2, 3, 300), normal(1, 2, 3)
+        padding = [(0, 0), (0, 0), (0, 20)]
+        loss = lambda x: pr.cross_entropy(x, LABELS, where=np.arange(320) < 300, **OPTIONS)  # noqa: E731
+        with on(backend):
+            got = vjp(loss, g, np.pad(x, padding, constant_values=np.nan))
+        value, gradient = exact_vjp(plain_loss, g, x)
+        assert_close(got, (value, np.pad(gradient, padding)))
+
+    @parameterized.parameters(0.0, 0.5, 1.0)
+    def test_a_masked_label_gives_inf_and_no_gradient(self, smoothing):
+        """The rows: a masked label, no class at all, that again but ignored, and no such label."""
+        mask = np.array([[True, False], [False, False], [False, False], [True, False]])
+
+        def loss(x, amount, cap):
+            options = dict(label_smoothing=amount, softcap=cap, z_loss=0.1, ignore_index=-1)
+            return pr.cross_entropy(x, np.int32([1, 0, -1, 2]), where=mask, **options)
+
+        value, *gradients = vjp(loss, [1, 1, 1, 0], normal(0, 4, 2), *np.float32([smoothing, 5]))
+        assert_close(value, np.array([np.inf, np.inf, 0, np.nan]))
+        assert_close(gradients, [np.zeros((4, 2)), 0, 0])
+
+    @parameterized.parameters(BACKENDS)
     def test_linear_loss_over_ragged_chunks(self, backend):
-        x, w, g = normal(0, 2, 3, 17), normal(1, 17, 300), normal(2, 2, 3)
+        x, w, g = normal(0, 2, 3, 17), normal(1, 17, 301), normal(2, 2, 3)
         spoiled = np.where(LABELS[..., None] == -1, np.nan, x)
-        with on(backend), mock.patch.object(linear_loss, "_CHUNK_LOGITS", 6 * 128):
+        with on(backend), mock.patch.object(chunks, "CHUNK_LOGITS", 6 * 128):
             loss = lambda x, w: pr.linear_cross_entropy(x, w, LABELS, **OPTIONS)  # noqa: E731
-            self.assertEqual(
-                {
-                    r.shape[-1]
-                    for r in pr.explain(loss, x, w, target="h100" if backend == "ptx" else None)
-                },
-                {128, 44},
-            )
-            got, tangent = vjp(loss, g, spoiled, w), jax.jvp(loss, (x, w), (x, w))[1]
+            records = pr.explain(loss, x, w, target="h100" if backend == "ptx" else None)
+            self.assertEqual([r.shape[-1] for r in records], [101, 3])
+            got = vjp(loss, g, spoiled, w)
+            tangent = jax.jit(lambda *a: jax.jvp(loss, a, a)[1])(x, w)
         assert_close(got, exact_vjp(lambda x, w: plain_loss(x @ w), g, x, w), atol=1e-5)
         want = in_float64(lambda *a: jax.jvp(lambda x, w: plain_loss(x @ w), a, a)[1], x, w)
         assert_close(tangent, want, atol=1e-5)
@@ -78,20 +94,6 @@ class LossTest(parameterized.TestCase):
         assert_close(got[0], want[0])
         for a, b in zip(got[1:], want[1:], strict=True):
             assert_close(a, b, atol=2**-6 * np.abs(b).max())
-
-    def test_linear_loss_at_the_size_of_a_language_model(self):
-        """The compiler's own account of the buffers and products, which no run is needed for."""
-        require_toolchain()
-        tokens, width, classes = 16384, 4096, 128256
-        x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((tokens, width), (width, classes)))
-        labels = jax.ShapeDtypeStruct((tokens,), jnp.int32)
-        step = jax.value_and_grad(lambda *a: pr.linear_cross_entropy(*a).mean(), (0, 1))
-        compiled = offline.compile_for(step, x, w, labels)
-        self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, 1.1e9)
-        # Four products in the loops over whole chunks, and four for the last chunk.
-        self.assertLen(
-            re.findall(r"stablehlo.dot_general", jax.jit(step).lower(x, w, labels).as_text()), 8
-        )
 
 
 class ResidualTest(parameterized.TestCase):

@@ -18,7 +18,7 @@ from pallas_reduce._src.compat import Atom, Equation, equations
 _UNFUSED = frozenset(
     """all_gather all_gather_invariant all_to_all approx_top_k cholesky cond cudnn_fusion
     custom_linear_solve custom_partitioning debug_callback debug_print device_put
-    dot_product_attention_fwd_wrapper eigh ffi_call fft freeze get io_callback lu new_ref
+    dot_product_attention_fwd_wrapper eigh ffi_call fft freeze get head io_callback lu new_ref
     optimization_barrier pallas_call ppermute psum psum_invariant pure_callback qr
     ragged_dot_general reduce_scatter row_map scan sort svd swap top_k triangular_solve
     while""".split()

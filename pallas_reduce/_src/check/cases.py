@@ -14,7 +14,7 @@ import numpy as np
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.check import oracle
 from pallas_reduce._src.check.oracle import Expected
-from pallas_reduce._src.ops import gemv, losses, norms, reducers, softmax, statistics
+from pallas_reduce._src.ops import divergences, gemv, losses, norms, reducers, softmax, statistics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +71,9 @@ OPS = {
     "argmin": Op(reducers.argmin, oracle.plain(np.argmin), is_general=False),
     "cross_entropy": Op(losses.cross_entropy, oracle.cross_entropy, ["wide", "labels"], False),
     "gemv": Op(lambda w, x, axis: gemv.gemv(w, x), oracle.gemv, ["normal", "weight"], False),
+    "entropy": Op(divergences.entropy, oracle.entropy, ["wide"], False),
+    "kl_divergence": Op(divergences.kl_divergence, oracle.kl_divergence, ["wide", "wide"], False),
+    "js_divergence": Op(divergences.js_divergence, oracle.js_divergence, ["wide", "wide"], False),
 }
 
 

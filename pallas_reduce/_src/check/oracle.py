@@ -110,6 +110,34 @@ def cross_entropy(axes: Axes, mask: Values, g: Values, x: Values, label: Values)
     return [loss, Expected(g * (np.exp(y) - target), np.abs(g))]
 
 
+def _expectation(axes: Axes, g: Values, p: Values, values: Values) -> tuple[Values, Expected]:
+    """The mean of `values` under `p`, and its gradient for the logits of `p` with fixed values."""
+    mean = _sum(p * values, axes)
+    return mean, Expected(g * p * (values - mean), abs(g) * _largest(axes, p, p * values, p * mean))
+
+
+def entropy(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
+    log_p, _ = _log_probabilities(axes, mask, x)
+    value, dx = _expectation(axes, g, np.exp(log_p), -log_p)
+    return [Expected(value, is_logarithm=True), dx]
+
+
+def kl_divergence(axes: Axes, mask: Values, g: Values, x: Values, target: Values) -> list[Expected]:
+    log_q, log_p = (_log_probabilities(axes, mask, logits)[0] for logits in (x, target))
+    q = np.exp(log_q)
+    p = np.exp(log_p)
+    value, dtarget = _expectation(axes, g, p, log_p - log_q)
+    dx = Expected(g * (q - p), _largest(axes, g * q, g * p))
+    return [Expected(value, is_logarithm=True), dx, dtarget]
+
+
+def js_divergence(axes: Axes, mask: Values, g: Values, x: Values, target: Values) -> list[Expected]:
+    logs = [_log_probabilities(axes, mask, logits)[0] for logits in (x, target)]
+    mixture = np.logaddexp(logs[0], logs[1]) - np.log(2)
+    (a, dx), (b, dtarget) = (_expectation(axes, g / 2, np.exp(y), y - mixture) for y in logs)
+    return [Expected((a + b) / 2, is_logarithm=True), dx, dtarget]
+
+
 def center(axes: Axes, mask: Values, g: Values, x: Values) -> list[Expected]:
     back = mask * _sum(g, axes) / _sum(np.ones_like(x), axes, mask)
     y = Expected(x - _mean(x, axes, mask), _largest(axes, x))

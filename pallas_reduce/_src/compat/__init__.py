@@ -114,6 +114,26 @@ def unchecked_types() -> Iterator[None]:
         yield
 
 
+def unchecked_varying_axes() -> AbstractContextManager[object]:
+    """For per-device code during lowering. By then the types have been checked."""
+    from jax._src.config import _check_vma
+
+    return _check_vma(False)  # type: ignore[no-any-return, unused-ignore]
+
+
+def matmul_precision() -> str | None:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+def expand_early(
+    primitive: Any, when: Callable[[dict[str, Any]], bool], expand: Callable[..., Any]
+) -> None:
+    """From jax 0.12 on, a primitive with an `unreduced` result is expanded before lowering."""
+    if JAX_VERSION >= (0, 12):
+        primitive.is_high = lambda *_, **params: when(params)
+        primitive.to_lojax = expand
+
+
 def default_platform() -> str:
     """The name that lowering rules are registered under. Devices call both GPU makes "gpu"."""
     device = default_device()

@@ -67,6 +67,10 @@ def clamp(low: Node, x: Node, high: Node) -> Node:
     return apply("min", apply("max", x, low), high)
 
 
+def times_unless_zero(slope: Node, tangent: Node) -> Node:
+    return select(compare("eq", tangent, 0), tangent, slope * tangent)
+
+
 def nan_unless_zero(x: Node) -> Node:
     return select(compare("eq", x, 0), x, np.nan)
 

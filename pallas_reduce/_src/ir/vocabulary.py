@@ -192,6 +192,7 @@ _TRANSLATIONS: dict[str, Callable[[Applied], Node]] = {
     "round": _round,
     "select_n": lambda p: formulas.select_n(*p.args),
     "square": lambda p: formulas.power(p.args[0], 2),
+    "times_unless_zero": lambda p: formulas.times_unless_zero(*p.args),
 }
 
 

@@ -12,11 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, compat, dtypes
-from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ir.monoids import SUMEXP
 from pallas_reduce._src.map_rows import widen
-from pallas_reduce._src.operation import operation
-from pallas_reduce._src.ops.rows import Row, fill_masked, reduce_rows
+from pallas_reduce._src.operation import operation, operation_on_logits
+from pallas_reduce._src.ops.rows import Row, count, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.poison import nan_unless
 
@@ -28,7 +29,7 @@ def _is_off(option: ArrayLike | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """The loss in two parts: sums over any set of classes, and what follows from all of them."""
+    """The options of a cross-entropy."""
 
     ignore_index: int | Array | None
     label_smoothing: ArrayLike
@@ -75,28 +76,44 @@ class Loss:
         fits = dtypes.lowest(label.dtype) <= self.ignore_index <= dtypes.highest(label.dtype)
         return label != np.asarray(self.ignore_index, label.dtype) if fits else None
 
-    def sums(self, x: Row, label: Array, first: Array | int = 0) -> tuple[Array, ...]:
-        """(peak, sum of exponentials, label's logit, sum of logits) of the classes from `first`."""
-        x = fill_masked(self.counts(label), widen(x))
+    def of_row(self, x: Row, label: Array, mask: Row | None) -> Array:
+        x = fill_masked(mask, fill_masked(self.counts(label), widen(x)))
         if self.softcap is not None:
             x = _capped(x, self.softcap)
         index = positions(x)
-        picked = jnp.where(index == label.astype(index.dtype) - first, x, 0).sum()
-        total = jnp.zeros((), x.dtype) if _is_off(self.label_smoothing) else x.sum()
-        return *fold(SUMEXP, x), picked, total
+        # Subtracting 0 is part of the fingerprint that stored plans are found by.
+        is_label = index == label.astype(index.dtype) - 0
+        picked = jnp.where(is_label, x, 0).sum()
+        classes = count(x, mask)
+        mean = None
+        if not _is_off(self.label_smoothing):
+            mean = x.sum() / (classes if mask is None else jnp.maximum(classes, 1))
+        peak, exponentials = fold(SUMEXP, fill_masked(mask, x, -np.inf))
+        if mask is None:
+            loss = self._loss(peak, exponentials, picked, mean)
+        else:
+            # With no class left, each step must stay finite for the gradients to be 0.
+            peak = jnp.where(classes == 0, 0, peak)
+            exponentials = jnp.where(classes == 0, 1, exponentials)
+            loss = self._loss(peak, exponentials, picked, mean)
+            loss = jnp.where(jnp.any(is_label & ~mask), np.inf, loss)
+        return self._for_label(loss, label, x.size)
 
-    def finish(self, sums: tuple[Array, ...], label: Array, classes: compat.Size) -> Array:
-        peak, exponentials, picked, total = sums
+    def _loss(self, peak: Array, exponentials: Array, picked: Array, mean: Array | None) -> Array:
         peak = shift(peak)
         log = jnp.log(exponentials)
         loss = peak - picked
-        if not _is_off(self.label_smoothing):
+        if mean is not None:
             amount = jnp.asarray(self.label_smoothing, loss.dtype)
-            uniform = peak - total / jnp.asarray(classes, loss.dtype)
+            uniform = peak - mean
             loss = _weighted(1 - amount, loss) + _weighted(amount, uniform)
         loss += log
         if not _is_off(self.z_loss):
             loss += _weighted(jnp.asarray(self.z_loss, loss.dtype), jnp.square(peak + log))
+        return loss
+
+    def _for_label(self, loss: Array, label: Array, classes: compat.Size) -> Array:
+        """NaN for a label out of range, and 0 for an ignored one."""
         label = label.astype(dtypes.widen(label.dtype))
         valid = (label >= 0) & (label < jnp.asarray(classes, label.dtype))
         if (counts := self.counts(label)) is not None:
@@ -118,27 +135,42 @@ def _weighted(weight: Array, term: Array) -> Array:
     return weight * jnp.where((weight == 0) & jnp.isinf(term), 0, term)
 
 
-@operation
-def _cross_entropy(
-    name: str, logits: Array, labels: Array, *, axis: int, axis_name: AxisName, **options: Any
+def _loss_of(
+    name: str,
+    logits: Operand,
+    labels: Array,
+    where: Array | None,
+    *,
+    axis: int = -1,
+    axis_name: AxisName = None,
+    **options: Any,
 ) -> Array:
-    if not isinstance(axis, int):
-        raise TypeError(f"{name}: axis must be one integer, but is {axis!r}.")
-    if dtypes.is_complex(logits.dtype):
-        raise TypeError(f"{name}: logits must be real, but have dtype {logits.dtype}.")
-    (axis,) = arguments.row_axes(name, axis, logits.ndim)
+    logits = arguments.real_logits(name, "logits", logits)
+    axis = arguments.class_axis(name, axis, logits.ndim)
     loss = Loss(**options)
     loss.check(name, labels, logits.shape[:axis] + logits.shape[axis + 1 :], logits.shape[axis])
+    arguments.check_mask(name, where, logits.shape)
+    label = jnp.expand_dims(labels, axis)
+    if isinstance(logits, Logits) and axis == labels.ndim:
+        # A NaN in an ignored token would reach the weight's gradient as 0 * NaN.
+        logits = dataclasses.replace(logits, x=fill_masked(loss.counts(label), logits.x))
+    operands = [logits, label, where]
+    return reduce_rows(name, loss.of_row, operands, (axis,), axis_name=axis_name, is_lean=True)
 
-    def row(x: Row, label: Array) -> Array:
-        return loss.finish(loss.sums(x, label), label, x.size)
 
-    operands = [arguments.as_inexact(logits), jnp.expand_dims(labels, axis)]
-    return reduce_rows(name, row, operands, (axis,), axis_name=axis_name)
+_cross_entropy = operation_on_logits("logits")(_loss_of)
+
+
+@operation
+def _linear_cross_entropy(
+    name: str, x: Array, weight: Array, labels: Array, **options: Any
+) -> Array:
+    logits = arguments.checked_logits(name, Logits(x, weight), prefix="")
+    return _loss_of(name, logits, labels, None, **options)
 
 
 def cross_entropy(
-    logits: ArrayLike,
+    logits: ArrayLike | Logits,
     labels: ArrayLike,
     *,
     axis: int = -1,
@@ -146,11 +178,13 @@ def cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
     softcap: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     axis_name: AxisName = None,
 ) -> Array:
     """`logsumexp(logits) - logits[label]` for each row, in at least float32.
 
     Args:
+      logits: an array, or `Logits`.
       labels: class indices, with the shape of `logits` less `axis`. One that is outside the
         classes, or negative, gives a NaN loss. That row's gradient is NaN too, unless its cotangent
         is zero, as after `jnp.where(labels >= 0, loss, 0)`.
@@ -158,6 +192,8 @@ def cross_entropy(
       label_smoothing: the share of the target that is spread evenly over all classes.
       z_loss: adds this multiple of `logsumexp(logits) ** 2`.
       softcap: first replaces the logits by `softcap * tanh(logits / softcap)`. -inf stays.
+      where: which classes count, as for a padded vocabulary. It broadcasts to the logits. Smoothing
+        is spread over those classes only, and any other label gives inf, with a zero gradient.
       axis_name: inside `shard_map`, the mesh axes that the classes are sharded over.
 
     >>> logits = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5], [0.5, 0.5]]))
@@ -170,8 +206,34 @@ def cross_entropy(
         "cross_entropy",
         logits,
         labels,
+        where,
         axis=axis,
         axis_name=axis_name,
         ignore_index=ignore_index,
         **options,
+    )
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
+) -> Array:
+    """`cross_entropy(x @ weight, labels)`, without ever holding all the logits.
+
+    It is short for `cross_entropy(Logits(x, weight), labels)`. `x` is `[..., H]` and `weight` is
+    `[H, classes]`.
+
+    >>> weight = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5]]))
+    >>> print(pr.linear_cross_entropy(jnp.eye(2), weight, jnp.array([0, 1])).round(2))
+    [1.39 0.69]
+    """
+    options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
+    return _linear_cross_entropy(
+        "linear_cross_entropy", x, weight, labels, ignore_index=ignore_index, **options
     )

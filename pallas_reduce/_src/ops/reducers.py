@@ -15,10 +15,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis
+from pallas_reduce._src.arguments import Axis, Operand
+from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.ir.monoids import Monoid
-from pallas_reduce._src.operation import operation
+from pallas_reduce._src.operation import operation, operation_on_logits
 from pallas_reduce._src.ops.rows import Row, cast, fill_masked, per_row, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions
 
@@ -112,7 +113,7 @@ def _reduce(
             total = _COMBINE[monoid](start, total)
         return total.astype(result)
 
-    initial = per_row(name, "initial", initial, a, axes, keepdims)
+    initial = per_row(name, "initial", initial, a.shape, axes, keepdims)
     return reduce_rows(name, row, [a, initial, where], axes, keepdims=keepdims)
 
 
@@ -228,8 +229,8 @@ def any(
     return _reduce("any", a, None, where, reducer=_ANY, axis=axis, keepdims=bool(keepdims))
 
 
-@operation
-def _locate(name: str, a: Array, *, monoid: Monoid, axis: int | None, keepdims: bool) -> Array:
+@operation_on_logits("a")
+def _locate(name: str, a: Operand, *, monoid: Monoid, axis: int | None, keepdims: bool) -> Array:
     axes = arguments.row_axes(name, axis, a.ndim)
     length = math.prod(a.shape[d] for d in axes)
     index = jax.dtypes.canonicalize_dtype("int64")
@@ -248,9 +249,11 @@ def _locate(name: str, a: Array, *, monoid: Monoid, axis: int | None, keepdims: 
 
 
 def argmax(
-    a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None
+    a: ArrayLike | Logits, axis: int | None = None, out: None = None, keepdims: bool | None = None
 ) -> Array:
     """Like `jnp.argmax`: the index of the first maximum, or of the first NaN.
+
+    `a` may be `Logits`, with `axis=-1`.
 
     >>> pr.argmax(jnp.array([1.0, 3.0, 3.0]))
     Array(1, dtype=int32)
@@ -262,9 +265,11 @@ def argmax(
 
 
 def argmin(
-    a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None
+    a: ArrayLike | Logits, axis: int | None = None, out: None = None, keepdims: bool | None = None
 ) -> Array:
     """Like `jnp.argmin`: the index of the first minimum, or of the first NaN.
+
+    `a` may be `Logits`, with `axis=-1`.
 
     >>> pr.argmin(jnp.array([1.0, jnp.nan, 0.0]))
     Array(1, dtype=int32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src.map_logits import has_logits, map_logits
 from pallas_reduce._src.map_rows import map_rows
 from pallas_reduce._src.program.fold import fits_int32
 
@@ -40,31 +42,38 @@ def count(x: Row, mask: Row | None) -> Array:
 def reduce_rows(
     name: str,
     fn: Callable[..., Any],
-    operands: Sequence[Array | None],
+    operands: Sequence[Operand | None],
     axes: tuple[int, ...],
     *,
     keepdims: bool = False,
     axis_name: AxisName = None,
+    is_lean: bool = False,
 ) -> Any:
-    """Maps a function with scalar results over rows."""
+    """Maps a function with scalar results over rows. `is_lean` matters only to `Logits`."""
 
     def scalars(x: Row, *others: Row | None) -> Any:
         results = fn(jnp.atleast_1d(x), *others)
         is_many = isinstance(results, tuple)
         return tuple(y.reshape(()) for y in results) if is_many else results.reshape(())
 
-    return map_rows(name, scalars, operands, axes, axis_name=axis_name, drop_axes=not keepdims)
+    mapper: Callable[..., Any] = map_rows
+    if has_logits(operands):
+        mapper = functools.partial(map_logits, is_lean=is_lean)
+    return mapper(name, scalars, operands, axes, axis_name=axis_name, drop_axes=not keepdims)
 
 
 def per_row(
-    name: str, argument: str, value: Array | None, x: Array, axes: Sequence[int], keepdims: bool
+    name: str,
+    argument: str,
+    value: Array | None,
+    full: Sequence[int],
+    axes: Sequence[int],
+    keepdims: bool,
 ) -> Array | None:
-    """An array that broadcasts to a reduction's result, as an operand beside `x`."""
+    """An array that broadcasts to a reduction's result, as an operand beside shape `full`."""
     if value is None:
         return None
-    shape = [
-        1 if d in axes else size for d, size in enumerate(x.shape) if keepdims or d not in axes
-    ]
+    shape = [1 if d in axes else size for d, size in enumerate(full) if keepdims or d not in axes]
     arguments.check_broadcasts(name, argument, value, shape)
     value = jnp.expand_dims(value, tuple(range(len(shape) - value.ndim)))
     return value if keepdims else jnp.expand_dims(value, tuple(axes))

@@ -13,10 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName
+from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ir.monoids import SUMEXP
 from pallas_reduce._src.map_rows import map_rows, widen
-from pallas_reduce._src.operation import operation
+from pallas_reduce._src.operation import operation, operation_on_logits
 from pallas_reduce._src.ops.rows import Row, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, shift
 
@@ -114,10 +115,19 @@ def log_softmax(
     return _normalize("log_softmax", x, where, row=_log_softmax_row, axis=axis, axis_name=axis_name)
 
 
-@operation
+def _broadcast_with_weights(name: str, a: Array, b: Array | None) -> Array:
+    if b is not None:
+        try:
+            return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, b.shape))
+        except ValueError:
+            arguments.check_broadcasts(name, "b", b, a.shape)
+    return a
+
+
+@operation_on_logits("a")
 def _logsumexp(
     name: str,
-    a: Array,
+    a: Operand,
     b: Array | None,
     where: Array | None,
     *,
@@ -125,20 +135,21 @@ def _logsumexp(
     signed: bool,
     **options: Any,
 ) -> Any:
-    dtype = jnp.result_type(*(x for x in (a, b) if x is not None))
-    dtype = arguments.as_inexact(jnp.zeros((), dtype)).dtype
-    if b is not None:
-        try:
-            a = jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, b.shape))
-        except ValueError:
-            arguments.check_broadcasts(name, "b", b, a.shape)
-    a = arguments.masked(name, a, where)
+    if isinstance(a, Logits):
+        dtype = a.dtype
+        b = None if b is None else arguments.real_logits(name, "b", b)
+        arguments.check_broadcasts(name, "b", b, a.shape)
+        arguments.check_mask(name, where, a.shape)
+    else:
+        dtype = jnp.result_type(*(x for x in (a, b) if x is not None))
+        dtype = arguments.as_inexact(jnp.zeros((), dtype)).dtype
+        a = arguments.masked(name, _broadcast_with_weights(name, a, b), where)
     row = functools.partial(_logsumexp_row, dtype=dtype, signed=signed)
     return reduce_rows(name, row, [a, b, where], arguments.row_axes(name, axis, a.ndim), **options)
 
 
 def logsumexp(
-    a: ArrayLike,
+    a: ArrayLike | Logits,
     axis: Axis = None,
     b: ArrayLike | None = None,
     keepdims: bool = False,
@@ -150,7 +161,8 @@ def logsumexp(
     """`log(sum(b * exp(a)))` along `axis`, like `jax.nn.logsumexp`.
 
     A row that is empty, fully masked or only -inf gives -inf, with a zero gradient. With
-    `return_sign`, the result is the logarithm of the sum's magnitude, and the sum's sign.
+    `return_sign`, the result is the logarithm of the sum's magnitude, and the sum's sign. `a` may
+    be `Logits`, with `axis=-1`.
 
     >>> pr.logsumexp(jnp.array([[2.0, -jnp.inf], [-jnp.inf, -jnp.inf]]), axis=-1)
     Array([  2., -inf], dtype=float32)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
 
 # XLA never fuses these into their neighbours, so each has its own memory and its own time.
-_UNFUSED = ("row_map", "dot_general")
+_UNFUSED = ("row_map", "dot_general", "head")
 
 
 def _depends_on(use: Use, earlier: set[Use]) -> bool:

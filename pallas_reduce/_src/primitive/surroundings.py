@@ -27,9 +27,10 @@ class Surroundings:
         )
 
 
-def _of_each_use(body: Body, *, on_gpu: bool) -> Iterator[tuple[Use, Surroundings]]:
-    sources: set[Buffer] = set()
-    targets: set[Buffer] = set()
+def _of_each_use(body: Body, *, on_gpu: bool, is_whole: bool) -> Iterator[tuple[Use, Surroundings]]:
+    """The arguments and results of a part of the program may be slices."""
+    sources: set[Buffer] = set() if is_whole else set(body.arguments)
+    targets: set[Buffer] = set() if is_whole else set(body.results)
     if on_gpu:
         alignment.unaligned_sources(body, sources)
         alignment.unaligned_targets(body, targets)
@@ -42,14 +43,13 @@ def _of_each_use(body: Body, *, on_gpu: bool) -> Iterator[tuple[Use, Surrounding
         yield use, surroundings
 
 
-def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
+def _of_calls_in(
+    ctx: compat.LoweringContext, jaxpr: compat.Jaxpr, *, is_whole: bool
+) -> dict[Call, Surroundings]:
     """JAX lowers equal calls once, so each gets what holds wherever it is used."""
-    jaxpr = compat.program_being_lowered()
-    if jaxpr is None:
-        return {}
     try:
-        body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr))
-        uses = list(_of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",)))
+        body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr) if is_whole else {})
+        uses = list(_of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",), is_whole=is_whole))
     except (AttributeError, KeyError):  # A new JAX has renamed a parameter of some primitive.
         return {}
     found: dict[Call, Surroundings] = {}
@@ -57,6 +57,17 @@ def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
         call = Call(**use.eqn.params)
         found[call] = surroundings.shared_with(found.get(call, surroundings))
     return found
+
+
+def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
+    jaxpr = compat.program_being_lowered()
+    return {} if jaxpr is None else _of_calls_in(ctx, jaxpr, is_whole=True)
+
+
+def add_calls_of(ctx: compat.LoweringContext, jaxpr: compat.Jaxpr) -> None:
+    """Learns about calls that a lowering rule has just made, and that are used nowhere else."""
+    if not compat.is_export(ctx):
+        compat.once_per_module(ctx, _of_each_call).update(_of_calls_in(ctx, jaxpr, is_whole=False))
 
 
 def surroundings_of(ctx: compat.LoweringContext, call: Call) -> Surroundings:

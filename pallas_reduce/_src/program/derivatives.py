@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import vocabulary
-from pallas_reduce._src.program import fillers, jaxprs, tracing
+from pallas_reduce._src.program import fillers, jaxprs, ties, tracing
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.program.poison import times_unless_zero_p
 from pallas_reduce._src.program.program import Program
 
 T = TypeVar("T")
 Mask = tuple[bool, ...]
-
-
-def _only_moves_bits(eqn: compat.Equation) -> bool:
-    name = eqn.primitive.name
-    return name in tracing.RELABELS or vocabulary.only_moves_bits(name)
+Values = Sequence[Any]
 
 
 def _cached_on_program(derive: Callable[..., T]) -> Callable[..., T]:
@@ -59,21 +56,6 @@ class Linearized:
     linear: Program
     residuals: tuple[int, ...]
     varies: Mask
-
-
-def _found_again(jvp: compat.Jaxpr) -> set[Var]:
-    """What comes from comparing a computed row with its own extreme.
-
-    The backward pass finds such an extreme again, as no order of folding changes it. The gradient
-    of `max` then cannot vanish even if XLA, whose rewrites we do not control, rounds the row anew.
-    """
-    eqns = jvp.jaxpr.eqns
-    rounded = (v for e in eqns if not _only_moves_bits(e) for v in e.outvars)
-    inexact = jaxprs.downstream(jvp, rounded)
-    ties = [e for e in eqns if e.params.get("for_ties")]
-    return jaxprs.downstream(
-        jvp, [e.outvars[0] for e in ties if inexact.intersection(jaxprs.variables(e.invars))]
-    )
 
 
 def _with_rule_of(eqn: compat.Equation, values: list[Any], args: list[Any]) -> list[Any]:
@@ -157,24 +139,107 @@ def _linear_part(
     return tracing.trace(linear, [*(v.aval for v in cut), *codes, *(v.aval for v in dxs)])
 
 
+def _push(closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values) -> list[Any]:
+    """The results, and then the tangents of those that are inexact."""
+    fixed = those_where(negate(has_tangent), xs)
+    results, push = jax.linearize(
+        lambda *moving: jaxprs.call(closed, interleave(has_tangent, moving, fixed)),
+        *those_where(has_tangent, xs),
+    )
+    return [*results, *those_where(_are_inexact(closed), push(*dxs))]
+
+
+def _are_inexact(closed: compat.Jaxpr) -> list[bool]:
+    return [dtypes.is_inexact(aval.dtype) for aval in closed.out_avals]
+
+
+def _value_and_gradient(
+    closed: compat.Jaxpr, result: int, has_tangent: Mask, xs: Values
+) -> tuple[Any, Values]:
+    """The gradient is None for each operand with a tangent that cannot reach the result."""
+    fixed = those_where(negate(has_tangent), xs)
+    primals = those_where(has_tangent, xs)
+
+    def scalar(*moving: Any) -> Any:
+        given = zip(closed.jaxpr.invars, interleave(has_tangent, moving, fixed), strict=True)
+        return jnp.asarray(jaxprs.evaluate(closed, dict(given), [closed.jaxpr.outvars[result]])[0])
+
+    value, push = jax.linearize(scalar, *primals)
+    linear = tracing.trace(push, list(map(jax.typeof, primals)))
+    reached = jaxprs.frontier(linear, linear.jaxpr.outvars, linear.jaxpr.invars)
+    gradient = zip(
+        linear.jaxpr.invars, jax.linear_transpose(push, *primals)(jnp.ones_like(value)), strict=True
+    )
+    return value, [slope if v in reached else None for v, slope in gradient]
+
+
+def _push_by_gradients(
+    closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values
+) -> list[Any]:
+    """Like `_push` for scalar results, with each tangent as `sum(gradient * dx)`."""
+    results = jaxprs.call(closed, xs)
+    tangents = []
+    for k in those_where(_are_inexact(closed), range(len(results))):
+        y, gradient = _value_and_gradient(closed, k, has_tangent, xs)
+        pairs = zip(gradient, dxs, strict=True)
+        products = (times_unless_zero_p.bind(g, dx) for g, dx in pairs if g is not None)
+        terms = (product.sum().astype(y.dtype) for product in products)
+        results[k] = y
+        tangents.append(functools.reduce(jnp.add, terms, jnp.zeros((), y.dtype)).reshape(y.shape))
+    return [*results, *tangents]
+
+
 @_cached_on_program
 def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized:
     """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
 
     Every other row is computed again, which costs less than a trip through memory.
     """
+    return _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
+
+
+@_cached_on_program
+def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> Linearized:
+    """Like `linearize`, where the `unsteady` operands are computed again for the linear part.
+
+    If the results are scalars, each fold of their gradients depends on the operands alone. The
+    forward part saves those, so the transposed linear part can run on any chunk of the row.
+    """
+    closed = program.closed
+    is_complex = any(dtypes.is_complex(a.dtype) for a in (*closed.in_avals, *closed.out_avals))
+    push = _push if is_complex or any(map(is_row, closed.out_avals)) else _push_by_gradients
+    return _split(program, push, has_tangent, (False,) * len(closed.out_avals), unsteady)
+
+
+@_cached_on_program
+def with_gradient(program: Program, has_tangent: Mask) -> tuple[Program, Mask]:
+    """The results and then the gradient of the first, and the operands that the gradient is for."""
+    closed = program.closed
+    is_reached: list[bool] = []
+
+    def both(*xs: Any) -> list[Any]:
+        value, gradient = _value_and_gradient(closed, 0, has_tangent, xs)
+        is_reached.extend(slope is not None for slope in gradient)
+        return [value, *jaxprs.call(closed, xs)[1:], *those_where(is_reached, gradient)]
+
+    wider = dataclasses.replace(program, closed=_traced(program, both, closed.in_avals))
+    return wider, tuple(interleave(has_tangent, is_reached, [False] * len(has_tangent)))
+
+
+def _split(
+    program: Program,
+    push: Callable[[compat.Jaxpr, Mask, Values, Values], list[Any]],
+    has_tangent: Mask,
+    reusable: Mask,
+    unsteady: Mask,
+) -> Linearized:
     closed = program.closed
     arity = len(closed.in_avals)
     count = len(closed.out_avals)
-    inexact = [dtypes.is_inexact(aval.dtype) for aval in closed.out_avals]
+    inexact = _are_inexact(closed)
 
     def both(*args: Any) -> list[Any]:
-        fixed = those_where(negate(has_tangent), args[:arity])
-        results, push = jax.linearize(
-            lambda *xs: jaxprs.call(closed, interleave(has_tangent, xs, fixed)),
-            *those_where(has_tangent, args[:arity]),
-        )
-        return [*results, *those_where(inexact, push(*args[arity:]))]
+        return push(closed, has_tangent, args[:arity], args[arity:])
 
     jvp = _traced(program, both, [*closed.in_avals, *those_where(has_tangent, closed.in_avals)])
     jvp = _with_visible_folds(program, jvp)
@@ -187,10 +252,12 @@ def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized
     dys = those_where(moves, dys)
 
     folded = [v for eqn in jvp.jaxpr.eqns if _is_fold(eqn) for v in eqn.outvars]
-    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents - _found_again(jvp)
-    statistics = [
+    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents
+    scalars = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
+    found_again = ties.found_again(jvp, dys, scalars, those_where(unsteady, xs))
+    statistics = [v for v in scalars if v not in found_again]
     offers = [jaxprs.variables(those_where(reusable, ys)), []]
     cut = min((jaxprs.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]

@@ -31,6 +31,11 @@ def variables(atoms: Iterable[compat.Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
+def all_variables(closed: compat.Jaxpr) -> list[Var]:
+    jaxpr = closed.jaxpr
+    return [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
+
+
 def _needed(
     closed: compat.Jaxpr, wanted: Sequence[compat.Atom], given: Iterable[Var]
 ) -> tuple[list[compat.Equation], set[Var]]:

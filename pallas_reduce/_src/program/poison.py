@@ -23,6 +23,15 @@ ad.deflinear2(nan_unless_zero_p, lambda cotangent, _: [nan_unless_zero_p.bind(co
 batching.defvectorized(nan_unless_zero_p)
 mlir.register_lowering(nan_unless_zero_p, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
 
+# A slope times a tangent, where a zero tangent gives zero even if the slope is NaN or infinite.
+times_unless_zero_p = Primitive("times_unless_zero")
+times_unless_zero_p.def_abstract_eval(lambda _, tangent: tangent.update(weak_type=False))
+ad.defbilinear(
+    times_unless_zero_p,
+    lambda cotangent, _, tangent: times_unless_zero_p.bind(cotangent, tangent),
+    lambda cotangent, slope, _: times_unless_zero_p.bind(slope, cotangent),
+)
+
 
 @jax.custom_jvp
 def nan_unless(is_valid: Array, x: Array) -> Array:

@@ -164,11 +164,9 @@ def _operations(closed: compat.Jaxpr, known: dict[compat.Jaxpr, int]) -> int:
 
 
 def has_64_bits(closed: compat.Jaxpr) -> bool:
-    jaxpr = closed.jaxpr
-    variables = [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
-    if any(getattr(v.aval, "dtype", None) in _OF_64_BITS for v in variables):
+    if any(getattr(v.aval, "dtype", None) in _OF_64_BITS for v in jaxprs.all_variables(closed)):
         return True
-    return any(has_64_bits(f) for f in map(_callee, jaxpr.eqns) if f is not None)
+    return any(has_64_bits(f) for f in map(_callee, closed.jaxpr.eqns) if f is not None)
 
 
 def precision(is_wide: bool) -> AbstractContextManager[object]:

@@ -75,6 +75,9 @@ class _Terms:
             return sizes[0] / abs(x.args[1])
         if x.op == "select":
             return nodes.select(x.args[0], *sizes)
+        if x.op in ("max", "min"):  # An exact limit, however large, adds no error.
+            inherited = (self.found[arg] for arg in floats if arg in self.found)
+            return functools.reduce(_larger, inherited, self.size(x))
         if x.op == "log":  # Near 1, a relative error becomes an absolute one.
             return _larger(self.size(x), 1)
         return functools.reduce(_larger, sizes, self.size(x))

@@ -1,0 +1,153 @@
+"""From a traced row program and its operands, some of them `Logits`, to results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.head import primitive, total
+from pallas_reduce._src.head.call import (
+    CLASSES,
+    TOKEN_LABELS,
+    WIDTH,
+    Head,
+    Read,
+    Scattered,
+    Write,
+    cuts_of,
+)
+from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.primitive.shards import Names
+from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class _Labelled:
+    array: Array
+    dims: str
+
+    @property
+    def cuts(self) -> dict[str, Names]:
+        return cuts_of(self.dims, jax.typeof(self.array))
+
+    @property
+    def is_weight(self) -> bool:
+        return {CLASSES, WIDTH} <= set(self.dims)
+
+
+def _labelled(x: Array, labels: str, *, keeps_last: bool) -> _Labelled:
+    """Without the dimensions along which it broadcasts."""
+    own = labels[len(labels) - x.ndim :]
+    ones = [
+        i for i, size in enumerate(x.shape) if size == 1 and not (keeps_last and i == x.ndim - 1)
+    ]
+    return _Labelled(lax.squeeze(x, ones), "".join(d for i, d in enumerate(own) if i not in ones))
+
+
+def _factors(x: Array | Logits, seen: compat.Aval, labels: str) -> list[_Labelled]:
+    if not isinstance(x, Logits):
+        return [_labelled(x, labels, keeps_last=is_row(seen))]
+    hidden = _labelled(x.x, labels[:-1] + WIDTH, keeps_last=True)
+    return [hidden, _Labelled(x.weight, CLASSES + WIDTH if x.transposed else WIDTH + CLASSES)]
+
+
+def _space(
+    shape: Sequence[compat.Size], labels: str, operands: Sequence[_Labelled], across: Names
+) -> compat.Aval:
+    """Tokens keep their mesh axes, and the classes keep those that are left."""
+    spec = []
+    taken: set[Hashable] = set()
+    for label in labels:
+        offered = next((x.cuts[label] for x in operands if x.cuts.get(label)), ())
+        spec.append(tuple(name for name in offered if name not in taken) or None)
+        taken.update(offered)
+    types = [jax.typeof(x.array) for x in operands]
+    sharding = max((t.sharding for t in types), key=lambda s: s.mesh.size)
+    space = jax.core.ShapedArray(
+        tuple(shape), jnp.dtype("float32"), sharding=sharding.update(spec=jax.P(*spec))
+    )
+    return compat.with_varying_axes(
+        space, frozenset(across).union(*map(compat.varying_axes, types))
+    )
+
+
+def _kept_cuts(head: Head, x: _Labelled, first_weight: _Labelled) -> Scattered:
+    """A weight stays cut as it is stored, so that it can be gathered a chunk at a time."""
+    if not x.is_weight:
+        return ()
+    used = head.cuts[CLASSES]
+    shared = tuple(name for name in first_weight.cuts[CLASSES] if name not in used)
+    classes = shared if set(shared) <= set(x.cuts[CLASSES]) else ()
+    return (WIDTH, tuple(name for name in x.cuts[WIDTH] if name not in used)), (CLASSES, classes)
+
+
+def _conformed(head: Head, x: _Labelled, scattered: Scattered, *, may_defer: bool) -> Array:
+    """Gives an operand the logits' sharding. Transposed, this sums a weight's gradient."""
+    array = x.array
+    given = jax.typeof(array)
+    wanted = head.varying_axes(x.dims)
+    if compat.varying_axes(given) - wanted:
+        raise ValueError(
+            f"{head.program.name}: a per-row operand must not vary along axis_name {head.across}."
+        )
+    if missing := wanted - compat.varying_axes(given):
+        array = lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
+    if not head.space.sharding.mesh.explicit_axes:
+        return array
+    # A `reduced` tag stays for the mesh axes that the gradient would be summed over.
+    summed = {name for d in head.tokens if d not in x.dims for name in head.cuts[d]}
+    reduced = given.sharding.spec.reduced & summed if may_defer else frozenset()
+    spec = head.spec(x.dims, scattered).update(reduced=reduced)
+    if given.sharding.spec == spec:
+        return array
+    return jax.reshard(array, head.space.sharding.update(spec=spec))
+
+
+def bind(
+    program: Program,
+    inputs: Sequence[Array | Logits],
+    shape: Sequence[compat.Size],
+    *,
+    backend: str,
+    across: Names,
+    is_total: bool,
+    is_lean: bool,
+) -> list[Array]:
+    """Maps a program with scalar results over logits of `shape`. Each result lacks the last axis.
+
+    Args:
+      inputs: one for each of the program's. They broadcast to `shape`, and have no bias.
+      is_total: whether the first result is summed over the tokens.
+    """
+    labels = TOKEN_LABELS[: len(shape) - 1] + CLASSES
+    operands: list[_Labelled] = []
+    reads: list[Read] = []
+    for x, seen in zip(inputs, program.closed.in_avals, strict=True):
+        first = len(operands)
+        operands += _factors(x, seen, labels)
+        reads.append((tuple(range(first, len(operands))),))
+    results = enumerate(program.closed.out_avals)
+    head = Head(
+        program,
+        dims=tuple(x.dims for x in operands),
+        reads=tuple(reads),
+        writes=tuple(Write(k, labels[:-1], aval.dtype) for k, aval in results),
+        labels=labels,
+        space=_space(shape, labels, operands, across),
+        backend=backend,
+        across=across,
+        precision=compat.matmul_precision(),
+        is_lean=is_lean,
+    )
+    first_weight = next(x for x in operands if x.is_weight)
+    arrays = [
+        _conformed(head, x, _kept_cuts(head, x, first_weight), may_defer=not is_total)
+        for x in operands
+    ]
+    return total.apply(head, arrays) if is_total else primitive.apply(head, arrays)

@@ -1,0 +1,152 @@
+"""The parameters of one `head`, and the types that follow from them.
+
+Each dimension of each array has a one-letter label, as in `einsum`. A row program runs along the
+classes. Its inputs may be matrix products, and its results may be multiplied by a matrix on their
+way out, so the derivatives of a head are heads again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import string
+from collections.abc import Hashable, Sequence
+
+import jax
+import numpy as np
+
+from pallas_reduce._src import compat
+from pallas_reduce._src.primitive.shards import Names, mesh_axes
+from pallas_reduce._src.program import derivatives
+from pallas_reduce._src.program.jaxprs import those_where
+from pallas_reduce._src.program.program import Program
+
+CLASSES = "v"
+WIDTH = "h"
+TOKEN_LABELS = "".join(x for x in string.ascii_letters if x not in (CLASSES, WIDTH))
+
+# The index of one operand, or of two whose product over the width is meant.
+Term = tuple[int, ...]
+# An input of the program is a sum of terms.
+Read = tuple[Term, ...]
+# Labels with the Explicit mesh axes that cut an array beyond the cuts of the logits, as FSDP cuts a
+# weight. Such an operand is gathered, and such a result is scattered.
+Scattered = tuple[tuple[str, Names], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """A result of the program, times the operand `partner` if there is one, summed down to `dims`.
+
+    `unreduced` are the mesh axes over which the sum is left to the caller.
+    """
+
+    result: int
+    dims: str
+    dtype: np.dtype
+    partner: int | None = None
+    scattered: Scattered = ()
+    unreduced: frozenset[Hashable] = frozenset()
+
+    def summed_labels(self, labels: str) -> set[str]:
+        """Without a partner, nothing is summed over the classes: a scalar is the same for all."""
+        spanned = labels.replace(CLASSES, "") if self.partner is None else labels
+        return set(spanned) - set(self.dims)
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """A row program mapped over logits.
+
+    Attributes:
+      dims: the labels of each operand.
+      reads: one for each input of the program.
+      writes: one for each result of the head.
+      labels: those of the logits. The last is `CLASSES`.
+      space: the shape, explicit sharding and varying mesh axes of the logits.
+      backend, across: as in `Call`.
+      precision: JAX's default for matrix products when the call was traced.
+      is_lean: whether to pay more products rather than ever take whole rows, which need the whole
+        weight on each device.
+    """
+
+    program: Program
+    dims: tuple[str, ...]
+    reads: tuple[Read, ...]
+    writes: tuple[Write, ...]
+    labels: str
+    space: compat.Aval
+    backend: str
+    across: Names
+    precision: str | None
+    is_lean: bool
+
+    def __repr__(self) -> str:
+        return f"{self.program.name}:{','.join(self.dims)}->{','.join(w.dims for w in self.writes)}"
+
+    @property
+    def tokens(self) -> str:
+        return self.labels[:-1]
+
+    @property
+    def cuts(self) -> dict[str, Names]:
+        """The Explicit mesh axes that cut each label of the logits."""
+        names = mesh_axes(self.space.sharding.spec, len(self.labels))
+        return dict(zip(self.labels, names, strict=True))
+
+    def spec(self, dims: str, scattered: Scattered = ()) -> jax.P:
+        cuts = self.cuts
+        more = dict(scattered)
+        return jax.P(*(cuts.get(d, ()) + more.get(d, ()) or None for d in dims))
+
+    def scattered(self, dims: str, aval: compat.Aval) -> Scattered:
+        cuts = self.cuts
+        more = ((d, own[len(cuts.get(d, ())) :]) for d, own in cuts_of(dims, aval).items())
+        return tuple((d, names) for d, names in more if names)
+
+    def varying_axes(self, dims: str) -> frozenset[Hashable]:
+        """Along `across`, each device has its own classes, and a share of the gradient of x."""
+        names = compat.varying_axes(self.space)
+        return names if {CLASSES, WIDTH} & set(dims) else names.difference(self.across)
+
+    def result_types(self, operands: Sequence[compat.Aval]) -> list[compat.Aval]:
+        types = []
+        for write in self.writes:
+            sizes = dict(zip(self.labels, self.space.shape, strict=True))
+            if (i := write.partner) is not None:
+                sizes[WIDTH] = operands[i].shape[self.dims[i].index(WIDTH)]
+            spec = self.spec(write.dims, write.scattered).update(unreduced=write.unreduced)
+            result = self.space.update(
+                shape=tuple(sizes[d] for d in write.dims),
+                dtype=write.dtype,
+                sharding=self.space.sharding.update(spec=spec),
+            )
+            types.append(compat.with_varying_axes(result, self.varying_axes(write.dims)))
+        return types
+
+    def pruned(self) -> tuple[Head, list[bool]]:
+        """Without the results that nothing writes, and which operands it still needs."""
+        results = sorted({write.result for write in self.writes})
+        is_written = tuple(k in results for k in range(len(self.program.closed.out_avals)))
+        program, is_read = derivatives.prune(self.program, is_written)
+        reads = those_where(is_read, self.reads)
+        partners = {write.partner for write in self.writes if write.partner is not None}
+        kept = sorted(partners.union(*(term for read in reads for term in read)))
+
+        def renumbered(write: Write) -> Write:
+            partner = None if write.partner is None else kept.index(write.partner)
+            return dataclasses.replace(write, result=results.index(write.result), partner=partner)
+
+        head = dataclasses.replace(
+            self,
+            program=program,
+            dims=tuple(self.dims[i] for i in kept),
+            reads=tuple(tuple(tuple(map(kept.index, term)) for term in read) for read in reads),
+            writes=tuple(map(renumbered, self.writes)),
+        )
+        return head, [i in kept for i in range(len(self.dims))]
+
+
+def cuts_of(dims: str, aval: compat.Aval) -> dict[str, Names]:
+    """The Explicit mesh axes that cut each label of an array."""
+    names = mesh_axes(compat.mesh_axes_of(aval.sharding.spec), len(dims))
+    return dict(zip(dims, names, strict=True))

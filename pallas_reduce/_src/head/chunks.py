@@ -1,0 +1,183 @@
+"""How the logits are cut into chunks, and where each chunk lies in an array."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_reduce._src.compat import Size
+from pallas_reduce._src.head.call import CLASSES
+
+# Logits held at once: 128 MiB in float32.
+CHUNK_LOGITS = 2**25
+# An H100 does 295 operations in the time of one byte. With fewer tokens than this in a chunk,
+# reading the weight again would outlast the product.
+LEAST_TOKENS = 512
+# The same for the tokens or classes of a chunk whose product is added to a float32 sum.
+LEAST_ADDED = 2048
+# Products are most efficient with a multiple of this many lines.
+MULTIPLE = 128
+# Any other number is taken to cost this much more.
+_ODD_COST = 1.1
+# A launch is taken to cost as much as this many lines.
+_LINES_PER_LAUNCH = 32
+# Assumed for a symbolic size.
+_USUAL_SIZE = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """One label, seen as `blocks` of `block` values. A chunk takes `step` values from every block.
+
+    If devices share the blocks out, each chunk is then spread over them as the whole is. The last
+    chunk overlaps its neighbour, so all have one shape.
+    """
+
+    blocks: int
+    block: Size
+    step: Size
+
+    @property
+    def count(self) -> Size:
+        return jax.core.max_dim((self.block + self.step - 1) // self.step, 1)
+
+    @property
+    def overlaps(self) -> bool:
+        return self.count * self.step != self.block
+
+
+Cuts = Mapping[str, Cut]
+
+
+def _known(size: Size) -> int:
+    return size if isinstance(size, int) else _USUAL_SIZE
+
+
+def _blocks(size: Size, devices: int) -> int:
+    return math.gcd(size, devices) if isinstance(size, int) else 1
+
+
+def _cut(size: Size, blocks: int, room: int) -> Cut | None:
+    """The cut that costs the least work, with at most `room` values from each block."""
+    block = size // blocks
+    if not isinstance(block, int):
+        return Cut(blocks, block, jax.core.min_dim(block, room))
+    if block <= room:
+        return None
+    even = Cut(blocks, block, math.ceil(block / math.ceil(block / room)))
+    rounded = (
+        Cut(blocks, block, n) for n in range(room // MULTIPLE * MULTIPLE, room // 2, -MULTIPLE)
+    )
+
+    def work(cut: Cut) -> float:
+        return (
+            cut.count * (cut.step + _LINES_PER_LAUNCH) * (_ODD_COST if cut.step % MULTIPLE else 1)
+        )
+
+    return min([*rounded, even], key=work)
+
+
+def of_classes(
+    sizes: Mapping[str, Size], width: Size, *, devices: int, gathered_from: int | None
+) -> Cuts:
+    """Chunks with all tokens and some classes.
+
+    Args:
+      devices: how many XLA may still spread the call over.
+      gathered_from: None if each device has its weights whole, and else from how many devices it
+        gathers their classes.
+    """
+    classes = sizes[CLASSES]
+    tokens = math.prod(_known(size) for label, size in sizes.items() if label != CLASSES)
+    fits = isinstance(classes, int) and tokens * classes <= CHUNK_LOGITS
+    if tokens == 0 or (fits and gathered_from is None):
+        return {}
+    # The chunk's slice of the weight counts too. And a chunk need not outgrow the gradient of x.
+    lines = max(tokens // devices, _known(width), 1)
+    room = max(CHUNK_LOGITS // lines, min(_known(width) // 2, LEAST_ADDED), MULTIPLE)
+    stored = gathered_from or 1
+    blocks = stored * _blocks(classes // stored, devices)
+    cut = _cut(classes, blocks, max(room // blocks, 1))
+    return {CLASSES: cut} if cut else {}
+
+
+def of_tokens(sizes: Mapping[str, Size], *, devices: int, adds_products: bool) -> Cuts:
+    """Chunks with whole rows. The last label of the tokens is filled first."""
+    if 0 in map(_known, sizes.values()):
+        return {}
+    least = LEAST_ADDED if adds_products else LEAST_TOKENS
+    labels = [label for label in reversed(list(sizes)) if label != CLASSES]
+    blocks = {label: _blocks(sizes[label], devices) for label in labels}
+    room = (
+        max(CHUNK_LOGITS // _known(sizes[CLASSES]), least) * devices // math.prod(blocks.values())
+    )
+    cuts = {}
+    for label in labels:
+        if cut := _cut(sizes[label], blocks[label], max(room, 1)):
+            cuts[label] = cut
+        room = 0 if cut else room // (sizes[label] // blocks[label])
+    return cuts
+
+
+def count(cuts: Cuts) -> Size:
+    return math.prod(cut.count for cut in cuts.values())
+
+
+def in_blocks(cuts: Cuts, shape: Sequence[Size], dims: str) -> tuple[Size, ...]:
+    """A shape with two dimensions for each label that is cut."""
+    blocked: list[Size] = []
+    for label, size in zip(dims, shape, strict=True):
+        blocked += [size // cuts[label].block, cuts[label].block] if label in cuts else [size]
+    return tuple(blocked)
+
+
+class Window:
+    """Where one chunk lies in arrays whose shapes are `in_blocks`.
+
+    Attributes:
+      fresh: for each label whose chunks overlap, which values no earlier chunk has.
+    """
+
+    def __init__(self, cuts: Cuts, index: Array) -> None:
+        self._cuts = cuts
+        self._starts: dict[str, Array] = {}
+        self.fresh: dict[str, Array] = {}
+        for label, cut in cuts.items():
+            index, place = jnp.divmod(index, jnp.int32(cut.count))
+            first = place * jnp.int32(cut.step)
+            start = self._starts[label] = jnp.minimum(first, jnp.int32(cut.block - cut.step))
+            if cut.overlaps:
+                is_fresh = jnp.arange(cut.step, dtype="int32") >= first - start
+                self.fresh[label] = jnp.tile(is_fresh, cut.blocks)
+
+    def _place(self, x: Array, dims: str) -> tuple[list[Array], list[Size], list[Size]]:
+        """The chunk's first indices, its shape in blocks, and its own shape."""
+        starts = []
+        blocked = []
+        shape = []
+        sizes = iter(x.shape)
+        for label in dims:
+            size = next(sizes)
+            starts.append(jnp.int32(0))
+            blocked.append(size)
+            if label in self._cuts:
+                next(sizes)
+                starts.append(self._starts[label])
+                blocked.append(self._cuts[label].step)
+                size *= self._cuts[label].step
+            shape.append(size)
+        return starts, blocked, shape
+
+    def read(self, x: Array, dims: str) -> Array:
+        starts, blocked, shape = self._place(x, dims)
+        return lax.dynamic_slice(x, starts, blocked, allow_negative_indices=False).reshape(shape)
+
+    def write(self, x: Array, dims: str, chunk: Array) -> Array:
+        starts, blocked, _ = self._place(x, dims)
+        update = chunk.reshape(blocked)
+        return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)

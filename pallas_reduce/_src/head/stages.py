@@ -1,0 +1,134 @@
+"""Rewriting a row program so that it can run on a chunk of its row."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Var
+from jax.typing import ArrayLike
+
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.program import Program
+
+Stage = list[compat.Equation]
+# Their states have no merge that is a fold again.
+_NEED_WHOLE_ROWS = (monoids.MOMENTS, monoids.SHIFTED_MOMENTS)
+# What each operand of a fold must be in order not to count. Other folds may see a value twice.
+_NEUTRAL = {monoids.SUM: (0,), monoids.PROD: (1,), monoids.SUMEXP: (-np.inf, 0)}
+
+
+def part_of(whole: Program, fn: Callable[..., Any], avals: Sequence[compat.Aval]) -> Program:
+    """A program that rounds as `whole` does."""
+    closed = tracing.inline(tracing.trace(fn, avals), whole.name, whole.length, with_rules=False)
+    return dataclasses.replace(whole, closed=closed, origins=whole.origins or (whole,))
+
+
+def row_type(program: Program, dtype: np.dtype) -> compat.Aval:
+    return jax.core.ShapedArray((program.length,), dtype)
+
+
+def opened(program: Program, *, reads_positions: bool) -> tuple[Program, list[ArrayLike]]:
+    """The program with no calls in it, and its constant rows.
+
+    After its own inputs it takes those rows, and then the positions along the row.
+    """
+    flat = tracing.inline(program.closed, program.name, program.length, with_rules=False)
+    constants = zip(flat.jaxpr.constvars, flat.consts, strict=True)
+    rows = {v: value for v, value in constants if is_row(v.aval)}
+    given = [*flat.jaxpr.invars, *rows]
+
+    def run(*args: Array) -> list[Array]:
+        def apply(eqn: compat.Equation, xs: list[Any]) -> list[Any]:
+            result = eqn.outvars[0].aval
+            if reads_positions and eqn.primitive.name == "iota" and is_row(result):
+                return [args[-1].astype(result.dtype)]
+            return compat.rebind(eqn, xs)
+
+        values = dict(zip(given, args[:-1], strict=True))
+        return jaxprs.evaluate(flat, values, flat.jaxpr.outvars, apply)
+
+    avals = [*(v.aval for v in given), row_type(program, dtypes.INT32)]
+    return part_of(program, run, avals), list(rows.values())
+
+
+def _monoid(eqn: compat.Equation) -> monoids.Monoid:
+    return eqn.params.get("monoid", monoids.SUM)
+
+
+def stages_of(program: Program) -> list[Stage]:
+    """The folds of an opened program, in groups. Each group needs the results of the one before."""
+    stages: dict[int, Stage] = {}
+    depths: dict[Var, int] = {}
+    for eqn in program.closed.jaxpr.eqns:
+        depth = max((depths.get(v, 0) for v in jaxprs.variables(eqn.invars)), default=0)
+        if eqn.primitive.name in ("fold", "reduce_sum") and is_row(eqn.invars[0].aval):
+            stages.setdefault(depth, []).append(eqn)
+            depth += 1
+        depths.update(dict.fromkeys(eqn.outvars, depth))
+    return list(stages.values())
+
+
+def can_merge(stages: Sequence[Stage]) -> bool:
+    return not any(_monoid(eqn) in _NEED_WHOLE_ROWS for stage in stages for eqn in stage)
+
+
+def states_of(stage: Stage) -> list[Var]:
+    return [v for eqn in stage for v in eqn.outvars]
+
+
+def partial(program: Program, stage: Stage, known: Sequence[Var], *, is_masked: bool) -> Program:
+    """Maps `known`, and if `is_masked` a row of the values that count, to the stage's states."""
+
+    def run(*args: Array) -> list[Array]:
+        given = dict(zip(known, args[: len(known)], strict=True))
+        wanted = [atom for eqn in stage for atom in eqn.invars]
+        values = iter(jaxprs.evaluate(program.closed, given, wanted))
+        states = []
+        for eqn in stage:
+            rows = [next(values) for _ in eqn.invars]
+            if is_masked and _monoid(eqn) in _NEUTRAL:
+                pairs = zip(rows, _NEUTRAL[_monoid(eqn)], strict=False)
+                rows = [lax.select(args[-1], x, jnp.full_like(x, neutral)) for x, neutral in pairs]
+            states += compat.rebind(eqn, rows)
+        return states
+
+    mask = [row_type(program, dtypes.BOOL)] if is_masked else []
+    return part_of(program, run, [*(v.aval for v in known), *mask])
+
+
+def merge(
+    program: Program, stage: Stage, known: Sequence[Var], wanted: Sequence[compat.Atom]
+) -> Program:
+    """Maps `known`, and a row of the chunks' values for each of the stage's states, to `wanted`."""
+
+    def run(*args: Array) -> list[Array]:
+        given = dict(zip(known, args[: len(known)], strict=True))
+        rows = iter(args[len(known) :])
+        for eqn in stage:  # The same fold merges its own states.
+            joint = compat.rebind(eqn, [next(rows) for _ in eqn.outvars])
+            given.update(zip(eqn.outvars, joint, strict=True))
+        return jaxprs.evaluate(program.closed, given, wanted)
+
+    fields: list[compat.Aval] = [v.aval for v in states_of(stage)]
+    states = [row_type(program, field.dtype) for field in fields]
+    merged = part_of(program, run, [*(v.aval for v in known), *states])
+    return dataclasses.replace(merged, name=f"{program.name}_merge")
+
+
+def rest(program: Program, known: Sequence[Var]) -> Program:
+    """Maps `known`, which has the states of all stages, to the results."""
+    closed = program.closed
+
+    def run(*args: Array) -> list[Array]:
+        return jaxprs.evaluate(closed, dict(zip(known, args, strict=True)), closed.jaxpr.outvars)
+
+    return part_of(program, run, [v.aval for v in known])
