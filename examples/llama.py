@@ -18,6 +18,7 @@ import pallas_reduce as pr
 Parameters = dict[str, Any]
 Cache = list[tuple[Array, Array]]
 _EMBEDDING = "model.embed_tokens.weight"
+SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Reductions:
     softmax: Callable[..., Array]
     gemv: Callable[..., Array]
     linear_cross_entropy: Callable[..., Array]
+    sample: Callable[..., Array]
 
 
 def _rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
@@ -47,8 +49,16 @@ def _linear_cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
     return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
 
 
-FUSED = Reductions(pr.rms_norm, pr.softmax, pr.gemv, pr.linear_cross_entropy)
-PLAIN = Reductions(_rms_norm, _softmax, _gemv, _linear_cross_entropy)
+def _sample(key: Array, logits: Array, *, temperature: float, top_p: float) -> Array:
+    scaled = logits.astype("float32") / temperature
+    ranked = jnp.sort(scaled, descending=True)
+    mass = jax.nn.softmax(ranked)
+    last = jnp.where(mass.cumsum() - mass < top_p, ranked, jnp.inf).min()
+    return jax.random.categorical(key, jnp.where(scaled >= last, scaled, -jnp.inf))
+
+
+FUSED = Reductions(pr.rms_norm, pr.softmax, pr.gemv, pr.linear_cross_entropy, pr.sample)
+PLAIN = Reductions(_rms_norm, _softmax, _gemv, _linear_cross_entropy, _sample)
 
 
 def output_table(parameters: Parameters) -> Any:
@@ -143,8 +153,13 @@ class Llama:
         loss, gradients = jax.value_and_grad(self.loss)(parameters, tokens)
         return jax.tree.map(lambda w, g: w - rate * g, parameters, gradients), loss
 
-    def generate(self, parameters: Parameters, prompt: Array, count: int) -> Array:
-        """Greedy decoding, one token at a time through the prompt too. Returns the new tokens."""
+    def generate(
+        self, parameters: Parameters, prompt: Array, count: int, key: Array | None = None
+    ) -> Array:
+        """Decodes one token at a time, through the prompt too, and returns the new tokens.
+
+        With a key it samples, and without one it is greedy.
+        """
         length = len(prompt) + count
         dtype = parameters["model.norm.weight"].dtype
         empty = jnp.zeros((length, self.kv_heads, self.head_size), dtype)
@@ -152,8 +167,13 @@ class Llama:
         def step(i: Array, state: tuple[Array, Cache]) -> tuple[Array, Cache]:
             tokens, cache = state
             hidden, cache = self.hidden(parameters, tokens[i][None], i, cache)
-            best = jnp.argmax(self.logits(parameters, hidden)).astype(tokens.dtype)
-            return tokens.at[i + 1].set(jnp.where(i + 1 < len(prompt), tokens[i + 1], best)), cache
+            logits = self.logits(parameters, hidden)[0]
+            if key is None:
+                chosen = jnp.argmax(logits)
+            else:
+                chosen = self.ops.sample(jax.random.fold_in(key, i), logits, **SAMPLING)
+            following = jnp.where(i + 1 < len(prompt), tokens[i + 1], chosen.astype(tokens.dtype))
+            return tokens.at[i + 1].set(following), cache
 
         start = jnp.pad(prompt, (0, count)), [(empty, empty)] * self.layers
         return lax.fori_loop(0, length - 1, step, start)[0][len(prompt) :]

@@ -43,7 +43,9 @@ def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, 
         loss, gradients = jax.value_and_grad(model.loss)(parameters, tokens)
         logits = model.logits(parameters, model.hidden(parameters, tokens)[0])
         greedy = model.generate(parameters, prompt, count)
-        return {"logits": logits, "loss": loss, "gradients": gradients, "greedy tokens": greedy}
+        sampled = model.generate(parameters, prompt, count, jax.random.key(0))
+        found = {"logits": logits, "loss": loss, "gradients": gradients}
+        return found | {"greedy tokens": greedy, "sampled tokens": sampled}
 
     wide = _cast(parameters, "float32")
     with jax.default_matmul_precision("highest"):
@@ -54,19 +56,23 @@ def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, 
         pairs = zip(jax.tree.leaves(ours[name]), jax.tree.leaves(plain[name]), strict=True)
         worst = max(np.abs(np.subtract(a, b)).max() / np.abs(np.asarray(b)).max() for a, b in pairs)
         print(f"float32 {name}: differ from plain JAX by {worst:.1e} of the largest value")
-        assert worst <= (0 if name == "greedy tokens" else 1e-4)
+        assert worst <= (0 if name.endswith("tokens") else 1e-4)
 
 
 def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) -> dict[str, Array]:
+    """Samples, and returns this library's tokens for each kind of weights."""
     narrow = _cast(parameters, "bfloat16")
+    key = jax.random.key(0)
     generated = {}
     for kind, weights in (("bfloat16", narrow), ("int8", llama.quantize(narrow))):
         for name, variant in reversed(_models(model).items()):
             compiled = (
-                jax.jit(variant.generate, static_argnums=2).lower(weights, prompt, count).compile()
+                jax.jit(variant.generate, static_argnums=2)
+                .lower(weights, prompt, count, key)
+                .compile()
             )
             generated[kind], seconds = min(
-                (_timed(compiled, weights, prompt) for _ in range(2)), key=lambda r: r[1]
+                (_timed(compiled, weights, prompt, key) for _ in range(2)), key=lambda r: r[1]
             )
             print(f"{kind} decoding, {name}: {(len(prompt) + count - 1) / seconds:.1f} tokens/s")
     return generated

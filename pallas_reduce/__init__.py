@@ -7,6 +7,7 @@ from pallas_reduce._src.fuse import fuse
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ops.divergences import entropy, js_divergence, kl_divergence
 from pallas_reduce._src.ops.gemv import gemv
+from pallas_reduce._src.ops.groups import group_max, group_sum, quantize
 from pallas_reduce._src.ops.losses import cross_entropy, linear_cross_entropy
 from pallas_reduce._src.ops.norms import (
     add_layer_norm,
@@ -18,6 +19,7 @@ from pallas_reduce._src.ops.norms import (
     standardize,
 )
 from pallas_reduce._src.ops.reducers import all, any, argmax, argmin, max, min, prod, sum
+from pallas_reduce._src.ops.sampling import mask_logits, sample, top_k
 from pallas_reduce._src.ops.softmax import log_softmax, logsumexp, softmax
 from pallas_reduce._src.ops.statistics import mean, std, var
 from pallas_reduce._src.tuning.search import tune
@@ -39,23 +41,29 @@ __all__ = [
     "explain",
     "fuse",
     "gemv",
+    "group_max",
+    "group_sum",
     "js_divergence",
     "kl_divergence",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
+    "mask_logits",
     "max",
     "mean",
     "mean_normalize",
     "min",
     "prod",
+    "quantize",
     "register_kernels",
     "rms_norm",
+    "sample",
     "softmax",
     "standardize",
     "std",
     "sum",
+    "top_k",
     "tune",
     "use_backend",
     "var",

@@ -142,6 +142,17 @@ class FuseTest(parameterized.TestCase):
         self.assertEqual(seen, [jnp.float32])
         self.assertEqual(pr.fuse(jnp.sum, out_dtype="float32")(x).dtype, jnp.float32)
 
+    def test_a_dtype_for_each_result(self):
+        def fn(x):
+            return {"row": x, "pair": (x.sum(), x.argmax()), "narrow": x.astype("float16")}
+
+        wanted = {"row": "float8_e5m2", "pair": jnp.bfloat16, "narrow": None}
+        got = pr.fuse(fn, out_dtype=wanted)(X.astype(jnp.bfloat16))
+        names = {"row": "float8_e5m2", "pair": ("bfloat16", "int32"), "narrow": "float16"}
+        self.assertEqual(jax.tree.map(lambda y: y.dtype.name, got), names)
+        pair = pr.fuse(lambda x: (x.sum(), x), out_dtype=("float16", None), total=True)
+        self.assertEqual([y.dtype for y in pair(X.astype(jnp.bfloat16))], ["float16", "float32"])
+
     def test_rounding_a_float32_loss_warns_once(self):
         x, labels = X.astype(jnp.bfloat16), np.zeros((3, 1), "i4")
         loss = pr.fuse(lambda x, label: pr.cross_entropy(x, label))

@@ -10,8 +10,9 @@ from pallas_reduce._src.backends import catalog, planning
 from pallas_reduce._src.check.cases import Case
 from pallas_reduce._src.ir import nodes
 from pallas_reduce._src.ir.graph import Graph, Output
-from pallas_reduce._src.map_rows import trace_row
 from pallas_reduce._src.plan.hardware import GPUS
+from pallas_reduce._src.row_space import Rows
+from pallas_reduce._src.trace_rows import trace_rows
 
 LENGTH = 8
 _TRACED_SHAPE = (2, 3, 5, 7)
@@ -20,7 +21,7 @@ _TRACED_SHAPE = (2, 3, 5, 7)
 def program_of(fn, *dtypes):
     """`fn` of one row for each dtype, or of one float32 row."""
     rows = [jax.ShapeDtypeStruct((LENGTH,), dtype) for dtype in dtypes or ["float32"]]
-    return trace_row("f", fn, rows, LENGTH).program
+    return trace_rows("f", fn, rows, rows, Rows((LENGTH,), (0,), ())).program
 
 
 def graph_of(fn, *dtypes):

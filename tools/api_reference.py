@@ -18,7 +18,8 @@ TASKS = {
     "Softmax": "softmax log_softmax logsumexp",
     "Norms": "layer_norm rms_norm add_layer_norm add_rms_norm standardize center mean_normalize",
     "Losses": "cross_entropy entropy kl_divergence js_divergence Logits linear_cross_entropy",
-    "Decoding": "gemv",
+    "Decoding and routing": "gemv sample mask_logits top_k",
+    "Quantization and groups": "quantize group_sum group_max",
     "Reductions": "sum prod mean var std max min argmax argmin all any",
     "Seeing and choosing what runs": "explain use_backend tune register_kernels",
 }

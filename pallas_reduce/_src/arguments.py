@@ -110,6 +110,15 @@ def static_axis(name: str, axis: Any) -> int | tuple[int, ...] | None:
         ) from None
 
 
+def static_integer(name: str, argument: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name}: {argument} must be an integer known while tracing, but is {value!r}.")
+
+
 def row_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:
     """The reduced axes, in ascending order."""
     if axis is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -34,6 +35,10 @@ def is_integer(dtype: np.dtype) -> bool:
 
 def is_signed(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.signedinteger)
+
+
+def is_key(dtype: np.dtype) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def bits(dtype: np.dtype) -> int:

@@ -147,9 +147,11 @@ def _chunks(path: Path) -> str:
 
 
 def calls_in(fn: Callable[..., Any], args: Sequence[Any], target: str | None) -> list[Share]:
+    """For the tuner, which makes its own operands. Each part is an array by itself."""
     where = _target(target)
     step = step_tracing.trace(fn, args, {})
-    return [share for path in _calls(step) for share in _shares(path[-1], where, step.devices)]
+    shares = (share for path in _calls(step) for share in _shares(path[-1], where, step.devices))
+    return [x._replace(problem=x.problem.keeping_parts(lambda _: False)) for x in shares]
 
 
 def _record(problem: Problem, requested: str, target: Target) -> Record:

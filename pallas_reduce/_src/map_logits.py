@@ -14,8 +14,11 @@ from pallas_reduce._src import compat, config, dtypes
 from pallas_reduce._src.arguments import AxisName, Operand
 from pallas_reduce._src.head.bind import bind
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.map_rows import Rows, trace_row
-from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program import interning, jaxprs, picks, tracing
+from pallas_reduce._src.program.forms import Form, form_of
+from pallas_reduce._src.program.program import Program
+from pallas_reduce._src.row_space import Rows, mismatch
+from pallas_reduce._src.trace_rows import Finish, trace_rows
 
 
 def has_logits(operands: Sequence[Operand | None]) -> bool:
@@ -30,6 +33,8 @@ def _check(name: str, operands: Sequence[Operand], rows: Rows) -> None:
             f" {rows.axes} of shape {rows.shape}. Pass axis=-1."
         )
     for x in operands:
+        if isinstance(x, Logits) and rows.is_shorter(x):
+            raise ValueError(mismatch(name, operands))
         if isinstance(x, Logits) and x.shape[-1] != rows.local_length:
             raise ValueError(
                 f"{name}: Logits of shape {x.shape} cannot be broadcast to {rows.local_length}"
@@ -54,12 +59,47 @@ def _as_seen(x: Operand, rows: Rows) -> jax.ShapeDtypeStruct:
 
 def _refuse_rows(name: str, results: Sequence[compat.Aval]) -> None:
     for i, aval in enumerate(results):
-        if is_row(aval):
+        if not form_of(aval).is_per_row:
             raise ValueError(
                 f"{name}: result {i} is a row of {aval.size} values, and the rows of all tokens"
                 " would be as large as the logits, which Logits never holds. Reduce it to a"
                 " scalar, or pass the array x @ weight in place of Logits."
             )
+
+
+def _is_stack(aval: compat.Aval) -> bool:
+    return form_of(aval) is Form.STACK
+
+
+def _without_stacks(program: Program, operands: Sequence[Any]) -> tuple[Program, list[Any]]:
+    """A head has no dimension for stacks, so it takes and gives their scalars one by one."""
+    closed = program.closed
+    if any(form_of(x) is Form.ROW and x.size != program.length for x in closed.in_avals):
+        raise ValueError(
+            f"{program.name}: beside Logits, each row must have all {program.length} classes."
+        )
+    if not any(map(_is_stack, (*closed.in_avals, *closed.out_avals))):
+        return program, list(operands)
+    avals = []
+    scalars: list[Any] = []
+    for x, aval in zip(operands, closed.in_avals, strict=True):
+        avals += [jax.core.ShapedArray((), aval.dtype)] * aval.size if _is_stack(aval) else [aval]
+        scalars += jnp.split(x, aval.size, -1) if _is_stack(aval) else [x]
+
+    def run(*args: Array) -> list[Array]:
+        given = iter(args)
+        stacks = [
+            picks.stacked([next(given) for _ in range(aval.size)]).reshape(aval.shape)
+            if _is_stack(aval)
+            else next(given)
+            for aval in closed.in_avals
+        ]
+        results = map(jnp.asarray, jaxprs.call(closed, stacks))
+        return [x for y in results for x in (picks.unstacked(y) if _is_stack(y) else [y])]
+
+    with program.precision():
+        unstacked = dataclasses.replace(program, closed=tracing.trace(run, avals))
+    return interning.interned(unstacked), scalars
 
 
 def map_logits(
@@ -72,6 +112,7 @@ def map_logits(
     drop_axes: bool = False,
     is_total: bool = False,
     is_lean: bool = False,
+    finish: Finish | None = None,
 ) -> Any:
     """Like `map_rows`, for a function with scalar results. `Head` describes `is_lean`.
 
@@ -91,19 +132,20 @@ def map_logits(
             args.append(value)
         return fn(*args)
 
-    traced = trace_row(name, of_inputs, [_as_seen(x, rows) for x in inputs], rows.length)
+    traced = trace_rows(name, of_inputs, inputs, [_as_seen(x, rows) for x in inputs], rows, finish)
     types = traced.program.closed.out_avals
     _refuse_rows(name, types)
-    results = bind(
-        traced.program,
-        [*inputs, *map(rows.as_operand, traced.captured)],
+    scalars = bind(
+        *_without_stacks(traced.program, traced.operands),
         rows.shape,
         backend=config.current_backend(),
         across=rows.across,
         is_total=is_total,
         is_lean=is_lean,
     )
+    results = []
     for i, seen in enumerate(types):
-        if (seen.shape or not drop_axes) and not (is_total and i == 0):
-            results[i] = results[i][..., None]
+        own = [scalars.pop(0) for _ in range(seen.size)]
+        has_axis = (seen.shape or not drop_axes) and not (is_total and i == 0)
+        results.append(jnp.stack(own, -1) if has_axis else own[0])
     return traced.results.unflatten(results)

@@ -32,7 +32,7 @@ class CostTest(AccelerateTestCase):
         self.assertIn(entry.reason, repr(found))
 
     def test_some_clusters_are_kernels_only_in_training(self):
-        fn, types = BLOCKS["dropout and norm"].build(LARGE.shape, "bfloat16")
+        fn, types = BLOCKS["gated norm"].build(LARGE.shape, "bfloat16")
         forward = pr.explain(pr.accelerate(fn), *types)
         self.assertEmpty(forward)
         self.assertIn("only when it is differentiated", forward.left_alone[0].reason)

@@ -148,7 +148,7 @@ class VocabularyTest(parameterized.TestCase):
                     e.primitive.name for e in jax.make_jaxpr(OPERATIONS[name])(row, row).eqns
                 )
         allowed = set(filter(vocabulary.is_elementwise, vocabulary.OPERATIONS))
-        allowed |= set(vocabulary._TRANSLATIONS)
+        allowed |= set(vocabulary._TRANSLATIONS) - {"select_rarely"}  # Only `sample` has it.
         self.assertContainsSubset(allowed - FROM_RULES - NO_PRIMITIVE, used)
 
     @parameterized.parameters(

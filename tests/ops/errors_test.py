@@ -14,7 +14,10 @@ import pallas_reduce as pr
 
 X, LABELS, W = np.ones((2, 6), "f4"), np.zeros(2, "i4"), np.ones((4, 6), "i1")
 Z = pr.Logits(X, X.T)
+KEY = jax.random.key(0)
 TOTAL = pr.fuse(total=True)
+WITH_VJP = jax.custom_vjp(lambda x: x)
+WITH_VJP.defvjp(lambda x: (x, None), lambda _, g: (g,))
 CASES = [
     (TypeError, "softmax: x cannot be Logits.* x @ weight", lambda: pr.softmax(Z)),
     (TypeError, "cross_entropy: labels cannot be Logits", lambda: pr.cross_entropy(X, Z)),
@@ -138,6 +141,44 @@ CASES = [
     (ValueError, "gemv: bias has shape", lambda: pr.gemv(X, X[0], bias=X[0])),
     (ValueError, "do not broadcast together", lambda: pr.fuse(jnp.add)(X, X[:, 0])),
     (ValueError, "closes over an array of shape", lambda: pr.fuse(lambda x: (x, X))(X)),
+    (
+        ValueError,
+        "do not broadcast together.* fails with: .*incompatible shapes",
+        lambda: pr.fuse(lambda x, y: x[:3] + y)(X, X[:, :2]),
+    ),
+    (ValueError, "do not broadcast together", lambda: pr.fuse(lambda x, y: x * y.sum())(X, LABELS)),
+    (
+        ValueError,
+        "out_dtype must be a float.*None keeps",
+        lambda: pr.fuse(abs, out_dtype=(None, int)),
+    ),
+    (ValueError, "abs: out_dtype has the structure", lambda: pr.fuse(abs, out_dtype=(None,))(X)),
+    (ValueError, "result 0 has shape .6, 1.", lambda: pr.fuse(lambda x: x[:, None])(X)),
+    (
+        NotImplementedError,
+        "along one axis.*Reshape",
+        lambda: pr.fuse(lambda x: x[:6], axis=None)(X),
+    ),
+    (
+        ValueError,
+        "sample: temperature must be finite and",
+        lambda: pr.sample(KEY, X, temperature=-1),
+    ),
+    (ValueError, "sample: top_p must be at least 0", lambda: pr.sample(KEY, X, top_p=np.nan)),
+    (ValueError, "mask_logits: min_p must be at most 1", lambda: pr.mask_logits(X, min_p=1.5)),
+    (TypeError, "mask_logits: top_k must be an integer", lambda: pr.mask_logits(X, top_k=2.5)),
+    (TypeError, "mask_logits: top_k must hold integers", lambda: pr.mask_logits(X, top_k=X[:, 0])),
+    (ValueError, r"mask_logits: top_p has shape \(6,\)", lambda: pr.mask_logits(X, top_p=X[0])),
+    (TypeError, "mask_logits: .* no -inf", lambda: pr.mask_logits(X.astype(jnp.float8_e4m3fn))),
+    (TypeError, "sample: key must come from jax.random.key", lambda: pr.sample(X, KEY)),
+    (ValueError, "sample: key has shape", lambda: pr.sample(jax.random.split(KEY, 3), X)),
+    (ValueError, "sample: .* nothing to draw", lambda: pr.sample(KEY, X[:, :0])),
+    (ValueError, "top_k: k must be from 0 to 6", lambda: pr.top_k(X, 7)),
+    (TypeError, "top_k: k must be an integer known", lambda: pr.top_k(X, 2.0)),
+    (ValueError, "quantize: dtype must be one of float8_e4m3fn", lambda: pr.quantize(X, "int4")),
+    (ValueError, "quantize: scale_dtype must be", lambda: pr.quantize(X, "int8", scale_dtype="f2")),
+    (ValueError, "quantize: group_size .* divide", lambda: pr.quantize(X, "int8", group_size=4)),
+    (ValueError, "group_sum: size must be positive", lambda: pr.group_sum(X, 0)),
     (ValueError, "softmax: axis_name 'i' must name", lambda: pr.softmax(X, axis_name="i")),
     (ValueError, "use_backend: unknown back end 'cuda'", lambda: pr.use_backend("cuda")),
     (
@@ -156,22 +197,25 @@ class ErrorTest(parameterized.TestCase):
             jax.eval_shape(call)
 
     @parameterized.parameters(
-        "cumsum", "slice", "rev", "sort", "custom_vjp_call", "broadcast_in_dim"
+        ("cumsum", "stay outside", lambda x: jnp.cumsum(x)),
+        ("slice", "at most 8 equal parts", lambda x: x[1:]),
+        ("slice", "pr.group_sum", lambda x: x[::2]),
+        ("concatenate", "equal parts", lambda x: jnp.append(x, 1.0)),
+        ("rev", "outside", lambda x: jnp.flip(x)),
+        ("sort", "pr.top_k", lambda x: jnp.sort(x)),
+        ("top_k", "1 to 64", lambda x: pr.top_k(x, 65)),
+        ("gather", "picks one value", lambda x: x[(x > 0).astype("int32")]),
+        ("scatter", "jnp.where", lambda x: x.at[0].set(1.0)),
+        ("reshape", "pr.group_max", lambda x: x.reshape(-1, 4)),
+        ("max", "pr.group_max", lambda x: pr.quantize(x, "int8", group_size=4)[1].max()),
+        ("custom_vjp_call", "jax.custom_jvp", lambda x: WITH_VJP(x)),
+        ("broadcast_in_dim", "outside", lambda x: jnp.broadcast_to(x, (2, 100))),
     )
-    def test_unsupported_operation_names_the_users_line(self, name):
-        with_vjp = jax.custom_vjp(lambda x: x)
-        with_vjp.defvjp(lambda x: (x, None), lambda _, g: (g,))
-        fn = {
-            "cumsum": lambda x: jnp.cumsum(x),
-            "slice": lambda x: x[:3],
-            "rev": lambda x: jnp.flip(x),
-            "sort": lambda x: jnp.sort(x),
-            "custom_vjp_call": lambda x: with_vjp(x),
-            "broadcast_in_dim": lambda x: jnp.broadcast_to(x, (2, 6)),
-        }[name]
-        line = rf"errors_test.py:{fn.__code__.co_firstlineno}\b"
-        with self.assertRaisesRegex(NotImplementedError, rf"fuse: '{name}' \(.*{line}"):
-            pr.fuse(fn)(X)
+    def test_a_refusal_has_the_users_line_and_the_way_to_write_it(self, name, advice, fn):
+        with self.assertRaises(NotImplementedError) as caught:
+            pr.fuse(fn)(np.ones((2, 100), "f4"))
+        line = rf"errors_test.py:{fn.__code__.co_firstlineno}, in `.*lambda x: .*`"
+        self.assertRegex(str(caught.exception), rf"fuse: '{name}' \(.*{line}\).*{advice}")
 
     def test_a_function_of_50_000_operations_is_refused_early(self):
         steps = itertools.count()

@@ -102,8 +102,9 @@ class BoundsTest(parameterized.TestCase):
             y = results[0]
             if jnp.issubdtype(y.dtype, jnp.floating):
                 # A product's bound grows with the length of the row.
-                error = 2**-4 if y.itemsize == 2 or case.op == "prod" else 2e-4
-                wrong = np.where(abs(y) == np.nanmax(abs(y)), y * (1 + error), y).astype(y.dtype)
+                error = 2**-4 if case.op == "prod" else {1: 0.5, 2: 2**-4}.get(y.itemsize, 2e-4)
+                largest = abs(y[np.isfinite(y)]).max()
+                wrong = np.where(abs(y) == largest, y * (1 + error), y).astype(y.dtype)
                 self.assertEqual(is_within_bounds([wrong, *results[1:]]), not y.any())
 
     @parameterized.parameters("bfloat16", "float16", "float32", "float64")

@@ -112,6 +112,36 @@ def _top_1(x: Array) -> Array:
     return jax.grad(lambda x: pr.fuse(route)(x).sum())(x)
 
 
+@pr.fuse
+def _rotary(x: Array, scale: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(pr.rms_norm(x, scale), 2)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin])
+
+
+@pr.fuse
+def _dropout(x: Array, scale: Array) -> Array:
+    is_kept = jax.random.bernoulli(jax.random.key(0), np.float32(0.9), x.shape)
+    return pr.layer_norm(jnp.where(is_kept, x, 0), scale)
+
+
+def _trained(fn: Callable[..., Array]) -> Callable[..., Any]:
+    return jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), (0, 1))
+
+
+def _cast_every_value(source: str, target: str) -> Check:
+    """The result must be that of NumPy's cast, which no bound would show."""
+    size = jnp.dtype(source).itemsize
+    values = np.arange(256**size, dtype=f"u{size}").view(jnp.dtype(source)).reshape(-1, 256)
+
+    def excess(_: int, got: Array) -> float:
+        with np.errstate(all="ignore"):
+            pair = (np.asarray(x).astype("f8") for x in (got, values.astype(jnp.dtype(target))))
+            return 0.0 if np.array_equal(*pair, equal_nan=True) else np.inf
+
+    cast = pr.fuse(lambda x: x, out_dtype=target)
+    return Check(f"every {source} as {target}", cast, lambda _: [values], excess)
+
+
 _SCHEDULES = [
     Case("softmax", (200, 128), "bfloat16"),
     Case("softmax", (37, 4096), "bfloat16"),
@@ -158,6 +188,20 @@ _PROGRAMS = [
     of_program("top-1 routing", _top_1, _f32(300, 64)),
     of_program("a CUDA graph", _chain, _f32(64, 1024), _f32(1024), draws=4, graph_kernels=6),
 ]
+_ROW_LANGUAGE = [
+    *(_cast_every_value("bfloat16", dtype) for dtype in ("float8_e4m3fn", "float8_e5m2")),
+    *(_cast_every_value(dtype, "float32") for dtype in ("float8_e4m3fn", "float8_e5m2")),
+    of_program(
+        "rotary, trained",
+        _trained(_rotary),
+        _f32(50, 4, 128),
+        _f32(128),
+        _f32(50, 1, 64),
+        _f32(50, 1, 64),
+    ),
+    of_program("dropout, trained", _trained(_dropout), _f32(37, 1024), _f32(1024)),
+    of_case(Case("mask_logits", (3, 128256), "bfloat16")),
+]
 _STANDARD = [case for case in standard_cases() if case not in _CLUSTERS]
 _OPERATIONS = [case for case in _STANDARD if case.shape == (37, 1000)]
 _LAYOUTS = [case for case in _STANDARD if case not in _OPERATIONS]
@@ -177,6 +221,7 @@ def groups() -> dict[str, list[Check]]:
         "clusters": clusters,
         "quantized": _QUANTIZED,
         "programs": _PROGRAMS,
+        "language": _ROW_LANGUAGE,
         "operations": list(map(of_case, _OPERATIONS)),
         "layouts": list(map(of_case, _LAYOUTS)),
         "triton": list(map(of_case, _TRITON)),

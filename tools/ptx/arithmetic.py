@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 
-from tools.ptx.parser import TYPES, Instruction, Unsupported
+from tools.ptx.parser import FLOAT8_PAIRS, TYPES, Instruction, Unsupported
 
 Formula = Callable[..., np.ndarray]
 # An instruction's function, and PTX's names for the types of its operands and of its result.
@@ -176,8 +177,29 @@ def _compare(instruction: Instruction) -> Decoded:
     return compare, [t, t, "pred"][: len(instruction.args) - 1], "pred"
 
 
+def _convert_float8(instruction: Instruction) -> Decoded:
+    target, source = instruction.expect("rn", "satfinite")
+
+    def narrow(x: np.ndarray) -> np.ndarray:
+        dtype = FLOAT8_PAIRS[target]
+        largest = np.float32(ml_dtypes.finfo(dtype).max)
+        byte = np.clip(x, -largest, largest).astype(dtype).view("u1")
+        return np.where(np.isnan(x), 0x7F, byte).astype("u2")
+
+    def widen(pairs: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(pairs).view(FLOAT8_PAIRS[source]).astype("f2").view("u4")
+
+    if source == "f32" and "satfinite" in instruction.modifiers:
+        return (lambda high, low: narrow(high) << 8 | narrow(low)), ["f32", "f32"], "b16"
+    if target == "f16x2":
+        return widen, ["b16"], "b32"
+    raise Unsupported(f"unknown instruction: {instruction.text}")
+
+
 def _convert(instruction: Instruction) -> Decoded:
     modifiers = instruction.modifiers
+    if FLOAT8_PAIRS.keys() & set(modifiers):
+        return _convert_float8(instruction)
     target, source = instruction.expect(*_ROUNDINGS, *_TO_INTEGER, "ftz", "sat")
     whole = next((_TO_INTEGER[m] for m in modifiers if m in _TO_INTEGER), None)
     if "sat" in modifiers and not _is_float(target):

@@ -77,7 +77,8 @@ def _structs(arrays: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
 
 
 def _operands_of(kernel: Kernel) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in kernel.problem.operands]
+    problem = kernel.problem
+    return [jax.ShapeDtypeStruct(problem.stored_shape(x), x.dtype) for x in problem.operands]
 
 
 def compile_kernel(kernel: GpuKernel) -> emulator.Launch:

@@ -14,6 +14,9 @@ TYPES = {
 TYPES |= {f"f{b}": np.dtype(f"f{b // 8}") for b in (16, 32, 64)}
 TYPES |= {"bf16": np.dtype(ml_dtypes.bfloat16), "pred": np.dtype(bool)}
 TYPES |= {"f16x2": np.dtype("u4"), "bf16x2": np.dtype("u4")}
+# Two values each.
+FLOAT8_PAIRS = {"e4m3x2": ml_dtypes.float8_e4m3fn, "e5m2x2": ml_dtypes.float8_e5m2}
+TYPES |= dict.fromkeys(FLOAT8_PAIRS, np.dtype("u2"))
 
 
 class Unsupported(NotImplementedError):

@@ -59,19 +59,17 @@ class _Cluster:
     def _into_the_space(self, x: Array, view: View) -> Array:
         dims = spanned(view)
         wanted = [d for d in self.order if d in dims]
+        shape = self.space.of_value(x.shape, view).shape
         if list(dims) != wanted:
-            x = x.reshape([self.space.shape[d] for d in dims]).transpose(
-                list(map(dims.index, wanted))
-            )
-        return x.reshape([self.space.shape[d] if d in dims else 1 for d in self.order])
+            x = x.reshape([shape[d] for d in dims]).transpose(list(map(dims.index, wanted)))
+        return x.reshape([shape[d] if d in dims else 1 for d in self.order])
 
     def _out_of_the_space(self, y: Array, array: _Array) -> Array:
         dims = spanned(array.view)
         given = [d for d in self.order if d in dims]
         if list(dims) != given:
-            y = y.reshape([self.space.shape[d] for d in given]).transpose(
-                list(map(given.index, dims))
-            )
+            shape = self.space.of_value(array.aval.shape, array.view).shape
+            y = y.reshape([shape[d] for d in given]).transpose(list(map(given.index, dims)))
         sharding = array.aval.sharding
         is_explicit = bool(sharding.mesh.explicit_axes)
         return jnp.reshape(y, array.aval.shape, out_sharding=sharding if is_explicit else None)

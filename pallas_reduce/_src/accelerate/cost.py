@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Site
+from pallas_reduce._src.accelerate.recipes import Draw
 from pallas_reduce._src.accelerate.spaces import Space, View, spanned
 from pallas_reduce._src.accelerate.storage import Storage
 from pallas_reduce._src.accelerate.translation import Translation, Viewed
@@ -59,7 +60,12 @@ def order_of(found: Translation) -> tuple[int, ...]:
     largest = max(found.operands, key=lambda x: kinds.size_in_bytes(x.atom))
     dims = spanned(largest.view)
     keeps_rows = tuple(d for d in dims if space.is_reduced[d]) == space.axes
-    return dims if keeps_rows and len(dims) == len(space.shape) else tuple(range(len(space.shape)))
+    draws = any(isinstance(step.action, Draw) for step in found.recipe.steps)
+    return (
+        dims
+        if keeps_rows and space.is_full(largest.view) and not draws
+        else tuple(range(len(space.shape)))
+    )
 
 
 def _is_in_order(view: View, order: Sequence[int]) -> bool:
@@ -104,17 +110,17 @@ def _weights(found: Translation) -> list[Viewed]:
     """The operands whose gradients are rows that are summed."""
     space = found.space
     floats = (x for x in found.operands if dtypes.is_float(x.atom.aval.dtype))
-    return [x for x in floats if space.is_row(x.view) and kinds.size(x.atom) < space.size]
+    return [x for x in floats if space.is_row(x.view) and not space.is_full(x.view)]
 
 
 def _full_bytes(arrays: Sequence[Viewed], space: Space) -> int:
-    return sum(kinds.size_in_bytes(x.atom) for x in arrays if kinds.size(x.atom) == space.size)
+    return sum(kinds.size_in_bytes(x.atom) for x in arrays if space.is_full(x.view))
 
 
 def _is_combined(found: Translation) -> bool:
     """Whether it reads several arrays of floats at full size."""
     floats = [x for x in found.operands if dtypes.is_float(x.atom.aval.dtype)]
-    return sum(kinds.size(x.atom) == found.space.size for x in floats) > 1
+    return sum(found.space.is_full(x.view) for x in floats) > 1
 
 
 def _added_going_back(storage: Storage, found: Translation, x: Viewed) -> int:
@@ -189,7 +195,8 @@ def _partial_sum_bytes(space: Space, weights: Sequence[Viewed]) -> int:
     """A kernel adds up gradients only over the rows that all of its weights are shared by."""
     varied = {d for x in weights for d in spanned(x.view)}
     rows = space.count(d for d in space.batch_axes if d not in varied)
-    counts = (space.size // rows // _summed_in_the_row(space, x.view) for x in weights)
+    spaces = ((space.of_value(x.atom.aval.shape, x.view), x.view) for x in weights)
+    counts = (own.size // rows // _summed_in_the_row(own, view) for own, view in spaces)
     return 2 * 4 * sum(n for n, x in zip(counts, weights, strict=True) if n > kinds.size(x.atom))
 
 

@@ -11,6 +11,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import idioms, kinds
 from pallas_reduce._src.accelerate.flow import Flow, Site, in_order
 from pallas_reduce._src.compat import Atom, equations
+from pallas_reduce._src.program import forms
 
 # These bound the work for one cluster, whatever the size of the program.
 _MOST_MEMBERS = 128
@@ -32,13 +33,22 @@ class _Growth:
         self.fitting = dict.fromkeys(banned, False)
         self.members: set[Site] = set()
 
+    def is_parts(self, atom: Atom) -> bool:
+        """Whether it has, for each row, some equal parts of it, or several rows side by side."""
+        if not kinds.size(atom) or not self.space.has_whole_rows(atom.aval.shape):
+            return False
+        return forms.are_parts(*sorted((atom.aval.shape[-1], self.space.length)))
+
+    def is_large(self, atom: Atom) -> bool:
+        return kinds.size(atom) == self.size or self.is_parts(atom)
+
     def fits(self, site: Site) -> bool:
         if site not in self.fitting:
             self.fitting[site] = (
                 not site.why_unfusable
                 and site.name != "transpose"  # Members have one layout.
                 and all(space.merged() == self.space for space in site.spaces)
-                and all(kinds.size(v) <= self.size for v in site.eqn.outvars)
+                and all(kinds.size(v) <= self.size or self.is_parts(v) for v in site.eqn.outvars)
                 and equations.context_of(site.eqn) == equations.context_of(self.seed.eqn)
                 and _varying_axes(site) == self.varying
             )
@@ -78,7 +88,7 @@ class _Growth:
         """Small ones, such as those of a mask, stay outside, and their results are operands."""
         for x in site.eqn.invars:
             producer = self.flow.producer(x)
-            if producer and (kinds.size(x) == self.size or self.is_statistic(x)):
+            if producer and (self.is_large(x) or self.is_statistic(x)):
                 yield producer
 
     def readers(self, site: Site) -> Iterator[Site]:
@@ -122,11 +132,34 @@ def grown(flow: Flow, seed: Site, banned: Collection[Site]) -> set[Site]:
     members = growth.run()
     rounds = rounds_of(flow, members)
     for site in reversed(in_order(members)):
-        is_small = not site.spaces and kinds.size(site.eqn.outvars[0]) < growth.size
-        is_spare = not rounds[site] or is_small or kinds.is_transparent(site.eqn)
+        is_small = not site.spaces and not growth.is_large(site.eqn.outvars[0])
+        only_reads = kinds.is_transparent(site.eqn) or site.name in ("slice", "split")
+        is_spare = not rounds[site] or is_small or only_reads
         if is_spare and members.isdisjoint(flow.successors(site)):
             members.remove(site)
     return members
+
+
+def partial_slices(flow: Flow, rounds: dict[Site, int]) -> set[Site]:
+    """Those before the first reduction, of an array that the members use only some of.
+
+    A kernel's gradient of that array would have zeros for the rest, which XLA never writes.
+    """
+    slices = [x for x in rounds if x.name in ("slice", "split") and not rounds[x]]
+
+    def used(site: Site) -> Iterator[tuple[int, int]]:
+        pairs = zip(kinds.cuts_of(site.eqn) or (), site.eqn.outvars, strict=True)
+        return (cut for cut, v in pairs if any(x in rounds for x in flow.readers(v)))
+
+    def is_covered(whole: Atom) -> bool:
+        reached = 0
+        for start, stop in sorted(
+            cut for x in slices if x.eqn.invars[0] is whole for cut in used(x)
+        ):
+            reached = max(reached, stop) if start <= reached else reached
+        return reached == whole.aval.shape[-1]
+
+    return {site for site in slices if not is_covered(site.eqn.invars[0])}
 
 
 def results_of(

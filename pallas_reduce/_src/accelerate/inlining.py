@@ -16,6 +16,7 @@ from pallas_reduce._src.program.jaxprs import variables
 # A larger function, such as a layer, is rewritten once, however often it is called.
 _MOST_INLINED = 128
 _PLAIN = kinds.REDUCTIONS | kinds.MOVES | {"broadcast_in_dim", "custom_jvp_call", "iota", "row_map"}
+_PLAIN |= {"random_unwrap", "random_wrap"}
 _sizes: weakref.WeakKeyDictionary[compat.Jaxpr, float] = weakref.WeakKeyDictionary()
 
 
@@ -25,8 +26,10 @@ def _size(jaxpr: compat.Jaxpr) -> float:
     def size_of(eqn: Equation) -> float:
         if eqn.primitive.name == "jit":
             return _size(eqn.params["jaxpr"]) if _only_calls(eqn) else float("inf")
-        is_plain = eqn.primitive.name in _PLAIN or kinds.is_elementwise(eqn) or kinds.is_view(eqn)
-        return 1 if is_plain else float("inf")
+        tests = kinds.is_elementwise, kinds.is_view, kinds.is_draw
+        return (
+            1 if eqn.primitive.name in _PLAIN or any(test(eqn) for test in tests) else float("inf")
+        )
 
     inner = equations.opened(jaxpr)
     if inner not in _sizes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import jax
@@ -11,7 +12,8 @@ from pallas_reduce._src import compat, config, dtypes
 from pallas_reduce._src.accelerate.spaces import Space
 from pallas_reduce._src.backends.base import KERNEL_DTYPES
 from pallas_reduce._src.compat import Atom, Equation, equations
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import float8, vocabulary
+from pallas_reduce._src.program import forms
 
 REDUCTIONS = frozenset(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
@@ -25,6 +27,7 @@ MOVES = frozenset(
     """concatenate dynamic_slice dynamic_update_slice gather pad rev slice split stack tile
     transpose unstack""".split()
 )
+PARTS = frozenset("concatenate slice split".split())
 _GATHER_MODES = (
     lax.GatherScatterMode.CLIP,
     lax.GatherScatterMode.FILL_OR_DROP,
@@ -44,10 +47,39 @@ def size_in_bytes(atom: Atom) -> int:
 
 def is_elementwise(eqn: Equation) -> bool:
     name = eqn.primitive.name
-    # A bit cast would see the bits of float32 in place of those of a 16-bit value.
-    return name == "stop_gradient" or (
-        vocabulary.is_elementwise(name) and name != "bitcast_convert_type"
+    if name == "bitcast_convert_type":
+        # It would see the bits of float32 in place of those of a 16-bit value.
+        source, target = (x.aval.dtype for x in (*eqn.invars, *eqn.outvars))
+        return dtypes.is_integer(source) and source.itemsize == target.itemsize >= 4
+    return name == "stop_gradient" or vocabulary.is_elementwise(name)
+
+
+def is_draw(eqn: Equation) -> bool:
+    """Whether it draws random words that a kernel can draw too."""
+    if eqn.primitive.name != "random_bits" or eqn.params["bit_width"] < 32:
+        return False
+    is_threefry = compat.generator_of(eqn.invars[0].aval) == "threefry2x32"
+    return is_threefry and compat.is_threefry_partitionable()
+
+
+def cuts_of(eqn: Equation) -> list[tuple[int, int]] | None:
+    """Where each piece lies in the whole, if it cuts or joins along the last axis alone."""
+    name = eqn.primitive.name
+    if name not in PARTS:
+        return None
+    whole, pieces = (
+        (eqn.outvars[0], eqn.invars) if name == "concatenate" else (eqn.invars[0], eqn.outvars)
     )
+    shape = whole.aval.shape
+    if not shape or not size(whole) or any(x.aval.shape[:-1] != shape[:-1] for x in pieces):
+        return None
+    if set(eqn.params.get("strides") or [1]) != {1}:
+        return None
+    first = eqn.params["start_indices"][-1] if name == "slice" else 0
+    edges = list(itertools.accumulate((x.aval.shape[-1] for x in pieces), initial=first))
+    if len(set(edges)) < len(edges) or not forms.are_parts(math.gcd(*edges), shape[-1]):
+        return None
+    return [(int(start), int(stop)) for start, stop in itertools.pairwise(edges)]
 
 
 def is_view(eqn: Equation) -> bool:
@@ -152,11 +184,17 @@ def _has_a_row_form(eqn: Equation) -> bool:
             return is_float and bool(_dotted_axes(eqn))
     if is_elementwise(eqn):
         return params.get("accuracy") is None and params.get("out_dtype") is None
+    if is_draw(eqn) or cuts_of(eqn):
+        return True
     return eqn.primitive.name in (*REDUCTIONS, "transpose") or is_transparent(eqn)
 
 
 def why_no_row_form(eqn: Equation) -> str | None:
     if eqn.effects or not _has_a_row_form(eqn):
         return f"a row program cannot hold this '{eqn.primitive.name}'"
-    reasons = (_why_no_operand(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+    atoms = eqn.outvars if is_draw(eqn) else [*eqn.invars, *eqn.outvars]
+    only_converts = eqn.primitive.name in ("convert_element_type", "row_map") or is_view(eqn)
+    if not only_converts and any(getattr(x.aval, "dtype", None) in float8.DTYPES for x in atoms):
+        return "it computes in 8-bit floats"  # A kernel would not round after each step.
+    reasons = (_why_no_operand(atom.aval) for atom in atoms)
     return next(filter(None, reasons), None)

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.map_rows import widen
-from pallas_reduce._src.program import jaxprs
+from pallas_reduce._src.program import jaxprs, keys, picks
 from pallas_reduce._src.program.program import Program
 
 
@@ -32,7 +32,28 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Positions:
-    pass
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """Of an array of `size` values."""
+
+    size: int
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Join:
+    sizes: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Random words, as the key draws them for the whole array."""
+
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +118,9 @@ Action = (
     Operand
     | Constant
     | Positions
+    | Slice
+    | Join
+    | Draw
     | Cast
     | Map
     | Reduce
@@ -120,11 +144,11 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Each result is a step, and whether it is a row."""
+    """Each result is a step, and how many values it has along the row, or 0 for a scalar."""
 
     length: int
     steps: tuple[Step, ...]
-    results: tuple[tuple[int, bool], ...]
+    results: tuple[tuple[int, int], ...]
 
 
 def _scalar(value: bytes, dtype: np.dtype) -> Array:
@@ -138,14 +162,8 @@ def _reduce(name: str, row: Array, dtype: np.dtype) -> Array:
 
 
 def _pick(how: Pick, row: Array, index: Array, dtype: np.dtype) -> Array:
-    index = index.astype(dtypes.widen(index.dtype))
-    clipped = jnp.clip(index, 0, row.size - 1)
-    value = jnp.where(lax.iota(index.dtype, row.size) == clipped, row, 0).sum(dtype=row.dtype)
-    if how.mode == lax.GatherScatterMode.CLIP:
-        return value
-    # Where the index was promised to be in range, JAX clips it but drops its gradient.
-    other = lax.stop_gradient(value) if how.fill is None else widen(_scalar(how.fill, dtype))
-    return jnp.where(index == clipped, value, other)
+    fill = None if how.fill is None else widen(_scalar(how.fill, dtype))
+    return picks.gathered(row, index, how.mode, fill)
 
 
 def _with_rule(rule: Rule, around: Sequence[Callable[..., Array]]) -> Callable[..., Array]:
@@ -178,8 +196,8 @@ class _Run:
             self.widened[i] = widen(self.values[i])
         return self.widened[i]
 
-    def row(self, i: int) -> Array:
-        return jnp.broadcast_to(self.wide(i), (self.recipe.length,))
+    def row(self, i: int, size: int = 0) -> Array:
+        return jnp.broadcast_to(self.wide(i), (size or self.recipe.length,))
 
     def exact(self, i: int) -> Array:
         return self.values[i].astype(self.recipe.steps[i].dtype)
@@ -191,8 +209,21 @@ class _Run:
         if isinstance(action, Recursion):
             return self.around[action.depth](*given)
         closed = action.program.closed
-        given = [jnp.broadcast_to(x, a.shape) for x, a in zip(given, closed.in_avals, strict=True)]
-        return [jnp.squeeze(y) for y in jaxprs.call(closed, given)]
+        pairs = zip(given, closed.in_avals, strict=True)
+        given = [
+            jnp.broadcast_to(x, (a.size,) if a.shape else ()).reshape(a.shape) for x, a in pairs
+        ]
+        return [jnp.squeeze(y) for y in jaxprs.call(closed, given, keys.with_fixed_counters)]
+
+    def made(self, action: Positions | Slice | Join | Draw, step: Step) -> Array:
+        match action:
+            case Slice(size, start, stop):
+                return self.row(step.args[0], size)[start:stop]
+            case Join(sizes):
+                return jnp.concatenate(list(map(self.row, step.args, sizes)))
+            case Draw(size):
+                return jax.random.bits(self.values[step.args[0]], (size,), step.dtype)
+        return lax.iota(step.dtype, action.size)
 
     def compute(self, step: Step) -> Any:
         args = step.args
@@ -201,8 +232,8 @@ class _Run:
                 return self.operands[index]
             case Constant(value):
                 return _scalar(value, step.dtype)
-            case Positions():
-                return lax.iota(step.dtype, self.recipe.length)
+            case Positions() | Slice() | Join() | Draw():
+                return self.made(step.action, step)
             case Cast():
                 is_same = self.values[args[0]].dtype == step.dtype
                 return self.values[args[0]] if is_same else self.wide(args[0]).astype(step.dtype)
@@ -226,7 +257,4 @@ def run(
     state = _Run(recipe, operands, around)
     for step in recipe.steps:
         state.values.append(state.compute(step))
-    return [
-        jnp.broadcast_to(state.exact(i), (recipe.length,) if is_row else ())
-        for i, is_row in recipe.results
-    ]
+    return [jnp.broadcast_to(state.exact(i), (size,) if size else ()) for i, size in recipe.results]

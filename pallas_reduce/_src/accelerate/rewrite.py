@@ -74,17 +74,18 @@ class _Rewriter:
 
     def cluster_at(self, seed: Site) -> tuple[Translation, dict[Site, int]]:
         """Grows it again without each member that turns out not to fit."""
-        size = seed.spaces[0].size
+        rows = seed.spaces[0].size // seed.spaces[0].length
         banned: set[Site] = set()
         while seed not in banned and len(banned) < _MOST_ATTEMPTS:
             self.members = growth.grown(self.flow, seed, banned)
             rounds = growth.rounds_of(self.flow, self.members)
-            if epilogues := {x for x in rounds if not rounds[x] and self.storage.is_epilogue(x)}:
-                banned |= epilogues
+            epilogues = {x for x in rounds if not rounds[x] and self.storage.is_epilogue(x)}
+            if outsiders := epilogues | growth.partial_slices(self.flow, rounds):
+                banned |= outsiders
                 continue
             results = self.results_of(rounds)
             waiting = (y for y in results if rounds.get(self.flow.producer(y) or seed))
-            cost.check_rounds(rounds, waiting_rows=any(kinds.size(y) == size for y in waiting))
+            cost.check_rounds(rounds, waiting_rows=any(kinds.size(y) > rows for y in waiting))
             try:
                 found = self.translated(seed, results)
             except MemberMisfitError as error:

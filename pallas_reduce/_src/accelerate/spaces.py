@@ -69,6 +69,30 @@ class Space:
         """Whether a value with this view differs along a row."""
         return any(self.is_reduced[d] for d in spanned(view))
 
+    @property
+    def may_have_parts(self) -> bool:
+        """Whether a value may be shorter or longer than the row, which is then the last axis."""
+        return self.axes == (len(self.shape) - 1,)
+
+    def with_length(self, length: int) -> Space:
+        return Space((*self.shape[:-1], length), self.is_reduced)
+
+    def of_value(self, shape: Sequence[int], view: View) -> Space:
+        """The same, with the length that this value has along the row."""
+        if self.may_have_parts and self.axes in view:
+            return self.with_length(shape[view.index(self.axes)])
+        return self
+
+    def is_full(self, view: View) -> bool:
+        """Whether a value with this view differs from row to row, and along each."""
+        return len(spanned(view)) == len(self.shape)
+
+    def has_whole_rows(self, shape: Sequence[int]) -> bool:
+        """Whether an array has one line for each row, of any length."""
+        return (
+            self.may_have_parts and bool(shape) and math.prod(shape[:-1]) * self.length == self.size
+        )
+
     def _cut(self, d: int, outer: int) -> Space:
         shape = (*self.shape[:d], outer, self.shape[d] // outer, *self.shape[d + 1 :])
         return Space(shape, (*self.is_reduced[: d + 1], *self.is_reduced[d:]))
@@ -94,6 +118,8 @@ class Space:
         return tuple(view)
 
     def natural_view(self, shape: Sequence[int]) -> View:
-        """For an array with one value for each element of the space, or for each row."""
+        """For an array with a value for each element of the space, or some for each row."""
         is_full = math.prod(shape) == self.size
+        if not is_full and self.has_whole_rows(shape) and shape[-1] > 1:
+            return (*self.regrouped(self.batch_axes, shape[:-1]), self.axes)
         return self.regrouped(range(len(self.shape)) if is_full else self.batch_axes, shape)

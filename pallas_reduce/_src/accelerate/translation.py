@@ -78,9 +78,13 @@ class _Translator:
 
     def translate(self, results: Sequence[Viewed]) -> Translation:
         self.results = {id(y.atom) for y in results}
-        found = tuple((self.get(y.atom, y.view), self.space.is_row(y.view)) for y in results)
+        found = tuple((self.get(y.atom, y.view), self.size_of(y.atom, y.view)) for y in results)
         recipe = Recipe(self.space.length, tuple(self.steps), found)
         return Translation(self.space, recipe, self.operands, list(results), self.sites)
+
+    def size_of(self, atom: Atom, view: View) -> int:
+        """Along the row, or 0 for a scalar."""
+        return self.space.of_value(atom.aval.shape, view).length if self.space.is_row(view) else 0
 
     def emit(self, action: Action, args: Sequence[int], dtype: np.dtype) -> int:
         return self.steps.setdefault(Step(action, tuple(args), dtype), len(self.steps))
@@ -137,6 +141,10 @@ class _Translator:
             step = self.reduction(eqn, view)
         elif kinds.is_elementwise(eqn):
             step = self.elementwise(eqn, view)
+        elif site.name in kinds.PARTS:
+            step = self.parts(eqn, eqn.outvars.index(atom), view)
+        elif site.name == "random_bits":
+            step = self.draw(eqn, view)
         else:
             step = self.relabelling(eqn, view)
         self.sites.add(site)
@@ -149,12 +157,35 @@ class _Translator:
             return self.emit(recipes.Cast(), args, dtype)
         return self.emit(recipes.Map(eqn.primitive, tuple(eqn.params.items())), args, dtype)
 
+    def parts(self, eqn: Equation, result: int, view: View) -> int:
+        cuts = kinds.cuts_of(eqn)
+        if not (cuts and self.space.may_have_parts and view[-1] == self.space.axes):
+            raise MisfitError
+        args = [self.get(x, view) for x in eqn.invars]
+        action: Action = recipes.Join(tuple(stop - start for start, stop in cuts))
+        if eqn.primitive.name != "concatenate":
+            action = recipes.Slice(eqn.invars[0].aval.shape[-1], *cuts[result])
+        return self.emit(action, args, eqn.outvars[result].aval.dtype)
+
+    def draw(self, eqn: Equation, view: View) -> int:
+        """A kernel counts the values in the order of its space."""
+        (key,) = eqn.invars
+        (bits,) = eqn.outvars
+        key_view = view[: key.aval.ndim]
+        is_in_order = spanned(view) == tuple(range(len(self.space.shape)))
+        if self.rules or not is_in_order or self.space.is_row(key_view):
+            raise MisfitError
+        action = recipes.Draw(self.size_of(bits, view))
+        return self.emit(action, [self.get(key, key_view)], bits.aval.dtype)
+
     def relabelling(self, eqn: Equation, view: View) -> int:
         params = eqn.params
         if eqn.primitive.name == "iota":
             if view[params["dimension"]] != self.space.axes or self.space.length >= 2**31:
                 raise MisfitError
-            positions = self.emit(recipes.Positions(), (), dtypes.INT32)
+            positions = self.emit(
+                recipes.Positions(self.size_of(eqn.outvars[0], view)), (), dtypes.INT32
+            )
             return self.emit(recipes.Cast(), [positions], eqn.outvars[0].aval.dtype)
         x = eqn.invars[0]
         if eqn.primitive.name == "broadcast_in_dim":
@@ -165,7 +196,13 @@ class _Translator:
                 return self.get(x, tuple(view[d] for d in np.argsort(params["permutation"])))
             finally:
                 self.transposes.pop()
-        return self.get(x, self.space.regrouped(spanned(view), x.aval.shape))
+        own = self.space.of_value(eqn.outvars[0].aval.shape, view)
+        if own == self.space:
+            return self.get(x, own.regrouped(spanned(view), x.aval.shape))
+        # Only a value whose last axis is the row can have a length of its own.
+        if view[-1] != own.axes or x.aval.shape[-1:] != own.shape[-1:]:
+            raise MisfitError
+        return self.get(x, (*self.space.regrouped(spanned(view[:-1]), x.aval.shape[:-1]), own.axes))
 
     def with_rows(
         self, shape: Sequence[int], axes: Sequence[int], kept: dict[int, tuple[int, ...]]
@@ -212,10 +249,15 @@ class _Translator:
         shape = eqn.params["space"].shape
         axes = eqn.params["axes"]
         full = self.with_rows(shape, axes, {d: x for d, x in enumerate(view) if d not in axes})
-        if view != _aligned(eqn.outvars[result], full):
+        program = eqn.params["program"]
+        is_packed = any(
+            map(program.is_packed, (*program.closed.in_avals, *program.closed.out_avals))
+        )
+        has_room = self.space.may_have_parts and len(axes) == 1
+        if view != _aligned(eqn.outvars[result], full) or (is_packed and not has_room):
             raise MisfitError
         args = [self.get(x, _aligned(x, full)) for x in eqn.invars]
-        call = self.emit(recipes.Inline(eqn.params["program"]), args, dtypes.FLOAT32)
+        call = self.emit(recipes.Inline(program), args, dtypes.FLOAT32)
         return self.emit(recipes.Field(result), [call], eqn.outvars[result].aval.dtype)
 
     def custom_function(self, eqn: Equation, view: View) -> int:

@@ -21,8 +21,11 @@ from pallas_reduce._src.plan.tuning_files import Options, Settings
 # What a kernel can hold in registers, and load and store. 4-bit values can only be loaded.
 KERNEL_DTYPES = frozenset(
     """bool int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64
-    float16 bfloat16 float32 float64""".split()
+    float8_e4m3fn float8_e5m2 float8_e8m0fnu float16 bfloat16 float32 float64""".split()
 )
+
+# A kernel folds a group in its registers.
+LARGEST_GROUP = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +101,8 @@ class Backend:
       slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes.
       caveat: what a user must be told when a program gets its kernels.
       has_atomics: whether it can merge the pieces of a row with them.
+      lacks: the structural operations that it does not have.
+      has_parts: whether its kernels read and write parts of arrays. If not, XLA copies them.
       adds_own_layers: whether its kernels add up partial sums too. If not, XLA does.
     """
 
@@ -117,6 +122,8 @@ class Backend:
     slow_problem: Callable[[Problem], str | None] = _no_reason
     caveat: Callable[[Target], str | None] = _no_reason
     has_atomics: bool = False
+    lacks: frozenset[str] = frozenset()
+    has_parts: bool = False
     adds_own_layers: bool = False
 
 

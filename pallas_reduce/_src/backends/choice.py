@@ -8,13 +8,13 @@ import jax
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import planning
-from pallas_reduce._src.backends.base import Backend
+from pallas_reduce._src.backends.base import LARGEST_GROUP, Backend
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, KERNEL_BACKENDS, OPTIONS
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.passes import pipeline
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.plan.plan import Plan
-from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.problem import Problem, next_power_of_two
 from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.plan.tuning_files import Settings
 
@@ -50,6 +50,8 @@ def _why_not_this_graph(backend: Backend, graph: Graph) -> str | None:
         for y in graph.outputs:
             if y.dtype.name not in backend.dtypes or dtypes.bits(y.dtype) < 8:
                 return f"it has {y.dtype.name} results"
+    if lacking := next((x.op for x in graph.nodes if x.op in backend.lacks), None):
+        return f"it has no '{lacking}'"
     try:
         pipeline.lower(graph, backend.machine)
     except UnsupportedError as error:
@@ -65,6 +67,17 @@ def _why_not_this_layout(problem: Problem) -> str | None:
     return None
 
 
+def _why_not_these_groups(graph: Graph, problem: Problem) -> str | None:
+    real = [d for d, size in enumerate(problem.shape) if size > 1]
+    is_reduced = [d in problem.axes for d in real]
+    for size in {x.param.size for x in graph.nodes if x.op == "group"}:
+        if size != next_power_of_two(size) or size > LARGEST_GROUP:
+            return f"a group of {size} values is no power of two up to {LARGEST_GROUP}"
+        if is_reduced != sorted(is_reduced) or problem.shape[real[-1]] % size:
+            return "its groups do not lie along the last axis"
+    return None
+
+
 def why_not(backend: Backend, problem: Problem, target: Target) -> str | None:
     """Why a back end cannot serve the call."""
     if backend is FALLBACK:
@@ -73,6 +86,7 @@ def why_not(backend: Backend, problem: Problem, target: Target) -> str | None:
         _why_not_here(backend, problem, target)
         or _why_not_this_layout(problem.collapsed())
         or _why_not_this_graph(backend, problem.graph)
+        or _why_not_these_groups(problem.graph, problem)
     )
 
 
@@ -159,7 +173,11 @@ def _why_not_all_kernels(
         return reason
     if any(dtypes.bits(x.dtype) < 8 for x in whole.inputs):
         return "it may not serve all kernels of this program, which has 4-bit operands"
-    return _why_not_this_graph(backend, whole) or _why_slow(backend, whole)
+    return (
+        _why_not_this_graph(backend, whole)
+        or _why_not_these_groups(whole, problem)
+        or _why_slow(backend, whole)
+    )
 
 
 def _choose_for_all_kernels(

@@ -16,7 +16,7 @@ from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK
 from pallas_reduce._src.ir.graph import Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.plan import Kernel, Launch, Plan
-from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.problem import Access, Problem
 from pallas_reduce._src.plan.target import Target
 
 # One kernel. JAX lowers equal equations once, so equal kernels are written once in a program. It
@@ -38,9 +38,24 @@ def _emit(*operands: Array, backend: str, kernel: Kernel) -> list[Array]:
 mlir.register_lowering(_launch_p, mlir.lower_fun(_emit, multiple_results=True))
 
 
-def _launch(launch: Launch, arrays: Sequence[Array]) -> list[Array]:
-    accesses = zip(launch.arguments, launch.kernel.problem.operands, strict=True)
-    operands = [arrays[number].reshape(access.shape) for number, access in accesses]
+def _part_of(whole: Array, x: Access, problem: Problem) -> Array:
+    assert x.part
+    axis = problem.axes[-1]
+    size = x.shape[axis]
+    return lax.slice_in_dim(whole, x.part.index * size, (x.part.index + 1) * size, axis=axis)
+
+
+def _launch(plan: Plan, launch: Launch, arrays: Sequence[Array]) -> list[Array]:
+    problem = launch.kernel.problem
+    given = plan.problem.operands
+    operands = []
+    for number, access in zip(launch.arguments, problem.operands, strict=True):
+        array = arrays[number]
+        if number < len(given) and given[number].part and not access.part:
+            array = _part_of(array, given[number], plan.problem)
+            if launch.backend != FALLBACK.name:  # The slice may not start on a boundary.
+                array = lax.optimization_barrier(array)
+        operands.append(array.reshape(problem.stored_shape(access)))
     if launch.backend == FALLBACK.name:  # Its shapes may be symbolic, and it is no kernel.
         return FALLBACK.emit(launch.kernel, operands)
     return _launch_p.bind(*operands, backend=launch.backend, kernel=launch.kernel)
@@ -52,19 +67,38 @@ def _on_a_boundary(array: Array, value: Node | Output, target: Target) -> Array:
     return array if is_safe else lax.optimization_barrier(array)
 
 
+def _whole_result(plan: Plan, first: int, arrays: Sequence[Array]) -> Array:
+    """Joins the parts of a result, unless a kernel has written them into one array."""
+    problem = plan.problem
+    y = problem.results[first]
+    found = [arrays[number] for number in plan.results]
+    written = (access.part for x in plan.launches for access in x.kernel.problem.results)
+    if y.part is None or y.part in written:
+        return found[first].reshape(problem.stored_shape(y))
+    axis = problem.axes[-1]
+    parts = (x.reshape(y.shape) for x in found[first : first + y.part.count])
+    return lax.concatenate([lax.slice_in_dim(x, 0, None, y.part.step, axis) for x in parts], axis)
+
+
 def _run_launches(plan: Plan, operands: Sequence[Array]) -> list[Array]:
     arrays = list(operands)
     for launch in plan.launches:
-        arrays += _launch(launch, arrays)
-    results = zip(plan.results, plan.problem.results, strict=True)
-    return [arrays[number].reshape(access.shape) for number, access in results]
+        arrays += _launch(plan, launch, arrays)
+    owners = plan.problem.owners
+    whole = {first: _whole_result(plan, first, arrays) for first in dict.fromkeys(owners)}
+    return [whole[first] for first in owners]
 
 
 def execute(plan: Plan, target: Target, operands: Sequence[Array]) -> list[Array]:
     if plan.backend == FALLBACK.name:
         return _run_launches(plan, operands)
     graph = plan.problem.graph
-    operands = [_on_a_boundary(*pair, target) for pair in zip(operands, graph.inputs, strict=True)]
+    # The parts of an array share its barrier.
+    safe = {
+        id(x): _on_a_boundary(x, node, target)
+        for x, node in zip(operands, graph.inputs, strict=True)
+    }
+    operands = [safe[id(x)] for x in operands]
     results = _run_launches(plan, operands)
     return [_on_a_boundary(*pair, target) for pair in zip(results, graph.outputs, strict=True)]
 

@@ -15,7 +15,9 @@ def result_buffers(problem: Problem, layers: int, pieces: int) -> list[Buffer]:
     buffers = []
     for result, summed in zip(problem.results, problem.summed, strict=True):
         shape = problem.shape if result.is_row else with_ones(problem.shape, problem.axes)
-        if result.is_row and summed:
+        if result.part:
+            shape = problem.stored_shape(result)
+        elif result.is_row and summed:
             shape = (layers, *with_ones(shape, problem.looped))
         elif pieces > 1:
             axis = problem.axes[-1]

@@ -35,6 +35,14 @@ def _sum_of_layers(name: str, buffer: Buffer, result: Access) -> Problem:
     return Problem.of(graph, buffer.shape, axes, [buffer.shape], [shape])
 
 
+def _with_own_parts(backend: Backend, problem: Problem) -> Problem:
+    """With the parts that a kernel reads and writes in place. The executor copies the others."""
+    if not (backend.has_parts and problem.axes and problem.shape[problem.axes[-1]] > 1):
+        return problem.keeping_parts(lambda _: False)
+    summed = [y for y, dims in zip(problem.results, problem.summed, strict=True) if dims]
+    return problem.keeping_parts(lambda x: x not in summed)
+
+
 class _Planner:
     """Each method adds the launches for a request, and returns the arrays with its results."""
 
@@ -45,9 +53,10 @@ class _Planner:
     def plan(self, backend: Backend, request: Request, operands: Sequence[_Array]) -> list[_Array]:
         """The request's graph is as it was traced."""
         asked = request.problem
+        request = dataclasses.replace(request, problem=_with_own_parts(backend, asked))
         # The phases of a split row keep its dimensions, so that their pieces line up.
         if backend is not FALLBACK and request.role not in (Role.PARTIAL, Role.FINISH):
-            request = dataclasses.replace(request, problem=asked.collapsed())
+            request = dataclasses.replace(request, problem=request.problem.collapsed())
         problem = request.problem
         lowered = problem.with_graph(pipeline.lower(problem.graph, backend.machine))
         found = backend.configure(dataclasses.replace(request, problem=lowered))

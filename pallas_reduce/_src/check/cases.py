@@ -10,11 +10,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.check import oracle
+from pallas_reduce._src.check import oracle, selections
 from pallas_reduce._src.check.oracle import Expected
-from pallas_reduce._src.ops import divergences, gemv, losses, norms, reducers, softmax, statistics
+from pallas_reduce._src.ops import (
+    divergences,
+    gemv,
+    groups,
+    losses,
+    norms,
+    reducers,
+    sampling,
+    softmax,
+    statistics,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +46,29 @@ def _first(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _extreme(fn: Callable[..., Any], sign: int) -> Op:
     call = functools.partial(fn, initial=-sign * np.inf)
     return Op(call, functools.partial(oracle.extreme, sign=sign))
+
+
+def _sample(x: Array, axis: int) -> Array:
+    return sampling.sample(jax.random.key(selections.SEED), x, axis=axis, **selections.FILTERS)
+
+
+def _top_values(x: Array, axis: int) -> Array:
+    return sampling.top_k(x, selections.top_count(x.shape[axis]), axis=axis)[0]
+
+
+def _in_groups(fn: Callable[[Array, int], Array]) -> Callable[..., Array]:
+    def call(x: Array, axis: int) -> Array:
+        size = selections.group_size(x.shape[axis])
+        return jnp.moveaxis(fn(jnp.moveaxis(x, axis, -1), size), -1, axis)
+
+    return call
+
+
+def _quantized_and_back(x: Array, size: int) -> Array:
+    values, scales = groups.quantize(
+        lax.stop_gradient(x), jnp.float8_e4m3fn, group_size=size, scale_dtype=jnp.float8_e8m0fnu
+    )
+    return values.astype(jnp.float32) * scales.astype(jnp.float32).repeat(size, -1)
 
 
 OPS = {
@@ -74,6 +108,17 @@ OPS = {
     "entropy": Op(divergences.entropy, oracle.entropy, ["wide"], False),
     "kl_divergence": Op(divergences.kl_divergence, oracle.kl_divergence, ["wide", "wide"], False),
     "js_divergence": Op(divergences.js_divergence, oracle.js_divergence, ["wide", "wide"], False),
+    "mask_logits": Op(
+        functools.partial(sampling.mask_logits, **selections.FILTERS),
+        selections.mask_logits,
+        ["wide"],
+        False,
+    ),
+    "sample": Op(_sample, selections.sample, ["wide"], False),
+    "top_k": Op(_top_values, selections.top_k, is_general=False),
+    "group_sum": Op(_in_groups(groups.group_sum), selections.group_sum, is_general=False),
+    "group_max": Op(_in_groups(groups.group_max), selections.group_max, is_general=False),
+    "quantize": Op(_in_groups(_quantized_and_back), selections.quantize, is_general=False),
 }
 
 
@@ -129,7 +174,7 @@ class Case:
                 )
         with jax.enable_x64(self.dtype == "float64"):
             result = jax.eval_shape(self.call, mask, *operands)
-        is_row = result.shape == self.shape
+        is_row = result.ndim == len(self.shape)
         return mask, self._draw("cotangent" if is_row else "per row", rng), *operands
 
     @property
@@ -162,6 +207,8 @@ class Case:
         result, pull = jax.vjp(functools.partial(self.call, mask), *operands)
         if not dtypes.is_float(result.dtype):
             return [result]
+        if result.ndim == cotangent.ndim:  # It may be shorter than the row.
+            cotangent = lax.slice(cotangent, (0,) * result.ndim, result.shape)
         gradients = pull(cotangent.reshape(result.shape).astype(result.dtype))
         return [result, *(g for g in gradients if dtypes.is_float(g.dtype))]
 
@@ -197,5 +244,8 @@ def standard_cases() -> Iterator[Case]:
         yield Case(op, (3, 256, 72), "bfloat16", (1,))
         yield Case(op, (2, 1024, 64), "float32", (1,))
         yield Case(op, (3, 9, 4, 16), "float32", (1, 3))
+    yield Case("sample", (2, 50257), "bfloat16")
+    yield Case("top_k", (300, 256), "bfloat16")
+    yield Case("quantize", (9, 4096), "bfloat16")
     yield Case("any", (2, 400_000))
     yield Case("sum", (40_000, 24), "float32", (0,))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import linecache
+import os
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +29,11 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
+_NOT_THE_USERS = (
+    os.path.join(os.path.dirname(jax.__file__), ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+    contextlib.__file__,
+)
 
 
 def rebind(eqn: Equation, args: Sequence[Any]) -> list[Any]:
@@ -37,6 +44,32 @@ def rebind(eqn: Equation, args: Sequence[Any]) -> list[Any]:
 
 def user_line(eqn: Equation) -> str:
     return source_info_util.summarize(eqn.source_info)
+
+
+def user_source(eqn: Equation) -> tuple[str, str]:
+    """The place and the text of the innermost line outside JAX and this package.
+
+    The text is empty if there is no file to read it from.
+    """
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if not frame.file_name.startswith(_NOT_THE_USERS):
+            text = linecache.getline(frame.file_name, frame.line_num).strip()
+            return f"{frame.file_name}:{frame.line_num}", text
+    return user_line(eqn), ""
+
+
+def at_source_of(eqn: Equation) -> AbstractContextManager[object]:
+    """Inside, new equations get the source line of this one."""
+    return source_info_util.user_context(eqn.source_info.traceback)
+
+
+def generator_of(key: Aval) -> str:
+    return str(key.dtype._impl.name)
+
+
+def is_threefry_partitionable() -> bool:
+    return getattr(jax.config, "jax_threefry_partitionable", True)
 
 
 def outside_mesh() -> AbstractContextManager[object]:

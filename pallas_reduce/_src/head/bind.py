@@ -22,7 +22,7 @@ from pallas_reduce._src.head.call import (
     cuts_of,
 )
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.primitive.shards import Names
+from pallas_reduce._src.primitive.call import Names
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 

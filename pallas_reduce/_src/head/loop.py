@@ -23,7 +23,7 @@ from pallas_reduce._src.head import chunks, products, stages
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head, Scattered, Write
 from pallas_reduce._src.head.chunks import Cuts, Window
 from pallas_reduce._src.head.products import Chunk
-from pallas_reduce._src.primitive.shards import Names
+from pallas_reduce._src.primitive.call import Names
 from pallas_reduce._src.program.fold import is_row
 
 
@@ -281,9 +281,10 @@ def run(
     whole_rows = _opened(share, reads_positions=False)
     folds = stages.stages_of(whole_rows.head.program)
     walks = len(folds) + any(map(is_row, head.program.closed.out_avals))
-    if walks == 0:
+    may_cut_rows = not stages.needs_whole_rows(whole_rows.head.program)
+    if walks == 0 and may_cut_rows:
         return _in_one_chunk(whole_rows)
-    if (walks == 1 or head.is_lean) and stages.can_merge(folds):
+    if (walks == 1 or head.is_lean) and may_cut_rows and stages.can_merge(folds):
         if by_classes := _cuts_of_classes(share):
             return _in_stages(_opened(share, reads_positions=True), by_classes)
         return _in_one_chunk(whole_rows)

@@ -129,7 +129,10 @@ def run(head: Head, chunk: Chunk) -> list[Array]:
     if mesh.explicit_axes:  # They are Manual here.
         mesh = jax.sharding.get_abstract_mesh()
     space = jax.core.ShapedArray(shape, dtypes.FLOAT32, sharding=jax.NamedSharding(mesh, jax.P()))
-    across = head.across if program.graph.stages or _has_positions(program) else ()
+    is_local = not (
+        program.graph.stages or _has_positions(program) or stages.needs_whole_rows(program)
+    )
+    across = head.across if has_rows and not is_local else ()
     call = Call(
         program, (len(labels) - 1,), space, tuple(map(summed, head.writes)), head.backend, across
     )

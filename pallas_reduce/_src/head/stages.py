@@ -43,7 +43,9 @@ def opened(program: Program, *, reads_positions: bool) -> tuple[Program, list[Ar
     """
     flat = tracing.inline(program.closed, program.name, program.length, with_rules=False)
     constants = zip(flat.jaxpr.constvars, flat.consts, strict=True)
-    rows = {v: value for v, value in constants if is_row(v.aval)}
+    rows = {
+        v: value for v, value in constants if v.aval.shape == (program.length,) and is_row(v.aval)
+    }
     given = [*flat.jaxpr.invars, *rows]
 
     def run(*args: Array) -> list[Array]:
@@ -75,6 +77,11 @@ def stages_of(program: Program) -> list[Stage]:
             depth += 1
         depths.update(dict.fromkeys(eqn.outvars, depth))
     return list(stages.values())
+
+
+def needs_whole_rows(program: Program) -> bool:
+    """Whether a program with no calls in it does more with a row than fold it."""
+    return any(eqn.primitive.name in tracing.WHOLE_ROWS for eqn in program.closed.jaxpr.eqns)
 
 
 def can_merge(stages: Sequence[Stage]) -> bool:

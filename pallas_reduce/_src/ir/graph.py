@@ -64,9 +64,22 @@ class Graph:
 
     @functools.cached_property
     def stages(self) -> list[list[Node]]:
-        """The folds, in groups. Each group needs the results of the one before."""
+        """The folds, in groups. Each group needs only the results of those before it.
+
+        A cutoff is a stage of its own, which loops.
+        """
         folds = [x for x in self.nodes if x.op == "fold"]
-        return [[x for x in folds if x.depth == d] for d in sorted({x.depth for x in folds})]
+        stages = [[x for x in folds if x.depth == d] for d in {x.depth for x in folds}]
+        return sorted([*stages, *([x] for x in self.searches)], key=lambda stage: stage[0].depth)
+
+    @functools.cached_property
+    def searches(self) -> list[Node]:
+        return [x for x in self.nodes if x.op == "cutoff"]
+
+    @functools.cached_property
+    def largest_group(self) -> int:
+        """The size of the largest groups that it folds, or 1."""
+        return max((x.param.size for x in self.nodes if x.op == "group"), default=1)
 
     @functools.cached_property
     def sweeps(self) -> list[Sweep]:
@@ -83,8 +96,10 @@ class Graph:
 
     @functools.cached_property
     def reread(self) -> list[Node]:
-        """The row inputs that more than one sweep reads."""
-        reads = [x for sweep in self.sweeps for x in sweep.reads]
+        """The row inputs that more than one sweep reads, or one that loops."""
+        pairs = zip(self.stages, self.sweeps, strict=False)
+        looping = [sweep for stage, sweep in pairs if stage[0].op == "cutoff"]
+        reads = [x for sweep in (*self.sweeps, *looping) for x in sweep.reads]
         return [x for x in self.inputs if reads.count(x) > 1]
 
     @functools.cached_property

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -75,6 +76,16 @@ class Node:
 
 Operand = Node | float
 
+
+class Group(NamedTuple):
+    """The `param` of a fold over each `size` neighbours, with the binary operation `combine`."""
+
+    combine: Any
+    size: int
+
+
+# These take a whole row to one scalar.
+_ENDS_A_STAGE = ("fold", "cutoff")
 _INTERNED: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 # Without it, two threads could each make their own object for one expression.
 _INTERNING = threading.RLock()
@@ -83,9 +94,9 @@ _INTERNING = threading.RLock()
 def node(
     op: str, dtype: np.dtype, args: Sequence[Node] = (), param: Any = None, *, is_row: bool = False
 ) -> Node:
-    is_row = op != "fold" and (is_row or any(arg.is_row for arg in args))
+    is_row = op not in _ENDS_A_STAGE and (is_row or any(arg.is_row for arg in args))
     depth = max((arg.depth for arg in args), default=0)
-    if op == "fold":
+    if op in _ENDS_A_STAGE:
         depth += 1
     # Constants are keyed by their bytes, which tell -0.0 from 0.0 and match NaN with itself.
     key = op, dtype, tuple(args), param.tobytes() if op == "constant" else param, is_row
@@ -141,7 +152,11 @@ def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
     return result
 
 
-def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+def walk(
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    needs: Callable[[Node], Sequence[Node]] = operator.attrgetter("args"),
+) -> list[Node]:
     """Everything that `roots` need, arguments first. Nothing behind a `known` node is listed."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -153,7 +168,7 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
             order[x] = None
         else:
             stack.append((x, True))
-            stack.extend((arg, False) for arg in reversed(x.args))
+            stack.extend((arg, False) for arg in reversed(needs(x)))
     return list(order)
 
 

@@ -27,6 +27,7 @@ def _decisive_values(graph: Graph, tangents: Iterable[Node]) -> Iterator[Node]:
         if linear.intersection(x.args):
             linear.add(x)
         is_extreme = x.op == "fold" and x.param not in (monoids.SUM, monoids.PROD)
+        is_extreme |= x.op == "group" and x.param.combine != "add"
         truncates = x.op == "convert" and not dtypes.is_inexact(x.dtype)
         if is_extreme or (x.is_row and (vocabulary.operation_of(x).jumps or truncates)):
             yield from x.args
@@ -68,7 +69,7 @@ def _without_explicit_roundings(graph: Graph) -> Graph:
 def strictness_of(graph: Graph, tangents: Iterable[Node] = ()) -> Strictness:
     """What a whole program needs. It is linear in the inputs that are `tangents`."""
     graph = _without_explicit_roundings(graph)
-    folds = {x for x in graph.nodes if x.op == "fold"}
+    folds = {x for x in graph.nodes if x.op in ("fold", "cutoff")}
     sources = nodes.walk(_decisive_values(graph, tangents), folds)
     return max(map(needed_for, sources), default=Strictness.NONE)
 

@@ -77,6 +77,9 @@ _STRUCTURE = (
     _leaf("iota"),  # Each position along the row.
     _structural("fold", None, stays_in_range=True),  # `param` is a monoid.
     _structural("field", stays_in_range=True),  # Part `param` of a fold's state.
+    _structural("cutoff", 3, stays_in_range=True),  # See `selection.py`.
+    _structural("group"),  # `param` is a `Group`.
+    # With `param` "rare", a kernel may skip computing the first choice where it is not taken.
     _structural("select", 3, only_moves_bits=True, stays_in_range=True, is_cheap=True),
     _structural("convert", rounding=Rounding.ONCE, only_moves_bits=True, is_cheap=True),
     _structural("bitcast", jumps=True, is_cheap=True),
@@ -191,6 +194,7 @@ _TRANSLATIONS: dict[str, Callable[[Applied], Node]] = {
     "pow": lambda p: p.promoted().as_operation("pow"),
     "round": _round,
     "select_n": lambda p: formulas.select_n(*p.args),
+    "select_rarely": lambda p: nodes.apply("select", *p.args, param="rare"),
     "square": lambda p: formulas.power(p.args[0], 2),
     "times_unless_zero": lambda p: formulas.times_unless_zero(*p.args),
 }

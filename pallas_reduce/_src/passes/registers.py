@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes, vocabulary
+from pallas_reduce._src.ir import float8, monoids, nodes, vocabulary
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
 
@@ -21,6 +21,8 @@ def _widened_input(x: Node) -> Node:
 
 def _narrowed(x: Node, dtype: np.dtype) -> Node:
     """`x` rounded or wrapped to a narrow dtype, but still in a wide register."""
+    if dtype in float8.DTYPES:
+        return float8.decoded(float8.encoded(x, dtype), dtype)
     return x if x.dtype == dtype else nodes.node("narrow", x.dtype, (x,), dtype)
 
 
@@ -37,6 +39,16 @@ def _converted(x: Node, dtype: np.dtype) -> Node:
     return _narrowed(wide, dtype)
 
 
+def _on_narrow_bits(x: Node, args: list[Node]) -> Node:
+    """What `jax.random` does to draw bfloat16 values. Other narrow bits are left to XLA."""
+    source = x.args[0].dtype
+    if x.op == "shift_right_logical" and source.kind == "u":
+        return apply(x.op, *args)
+    if x.op == "bitcast" and (source.name, x.dtype.name) == ("uint16", "bfloat16"):
+        return apply("bitcast", apply("shift_left", args[0], 16), dtype=dtypes.FLOAT32)
+    raise UnsupportedError(f"it applies '{x.op}' to {source.name} values")
+
+
 def _in_registers(x: Node, args: list[Node]) -> Node:
     wide = dtypes.widen(x.dtype)
     if x.op == "input":
@@ -48,7 +60,7 @@ def _in_registers(x: Node, args: list[Node]) -> Node:
     if x.op == "convert":
         return _converted(args[0], x.dtype)
     if x.op in (*vocabulary.SHIFTS, "bitcast") and dtypes.bits(x.args[0].dtype) < 32:
-        raise UnsupportedError(f"it applies '{x.op}' to {x.args[0].dtype.name} values")
+        return _on_narrow_bits(x, args)
     if x.op == "fold" and wide == dtypes.BOOL and x.param in (monoids.MAX, monoids.MIN):
         return nodes.node(
             "fold", wide, args, monoids.ANY if x.param is monoids.MAX else monoids.ALL

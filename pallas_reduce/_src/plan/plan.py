@@ -43,7 +43,10 @@ class Kernel(Protocol):
 
     @property
     def buffers(self) -> list[Buffer]:
-        """One for each result. A summed result may still be wide, and have layers in front."""
+        """One for each result. A summed result may still be wide, and have layers in front.
+
+        The parts of one array have the same buffer, and the back end returns it for each of them.
+        """
 
     @property
     def schedule(self) -> str: ...

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from pallas_reduce._src import dtypes
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.ir.parts import Part
 
 Shape = tuple[int, ...]
 # The most vectors that can share one read of a matrix. With more, it is a matrix product.
@@ -45,6 +46,7 @@ class Access:
     Attributes:
       node: the graph's input, or the value that is stored. Its own dtype may be wider.
       is_donated: for an operand, whether a result may take its memory.
+      part: where it lies in an array that holds more. `shape` is then that of the part alone.
     """
 
     node: Node
@@ -52,6 +54,7 @@ class Access:
     shape: Shape
     is_row: bool
     is_donated: bool = False
+    part: Part | None = None
 
     @classmethod
     def of_input(cls, x: Node, shape: Shape) -> Access:
@@ -107,6 +110,39 @@ class Problem:
     def with_donated(self, inputs: Collection[Node]) -> Problem:
         operands = (dataclasses.replace(x, is_donated=x.node in inputs) for x in self.operands)
         return dataclasses.replace(self, operands=tuple(operands))
+
+    def keeping_parts(self, keeps: Callable[[Access], bool]) -> Problem:
+        """The same, but each other part is an array of its own."""
+
+        def changed(accesses: Sequence[Access]) -> tuple[Access, ...]:
+            return tuple(x if keeps(x) else dataclasses.replace(x, part=None) for x in accesses)
+
+        return dataclasses.replace(
+            self, operands=changed(self.operands), results=changed(self.results)
+        )
+
+    def stored_shape(self, x: Access) -> Shape:
+        """That of the whole array that an operand or a result lies in."""
+        if x.part is None:
+            return x.shape
+        axis = self.axes[-1]
+        return (*x.shape[:axis], x.shape[axis] * x.part.count // x.part.step, *x.shape[axis + 1 :])
+
+    def strides_of(self, x: Access) -> Shape:
+        """In that array, with 0 along the dimensions where the part has size 1."""
+        whole = strides(self.stored_shape(x))
+        return tuple(stride if size > 1 else 0 for stride, size in zip(whole, x.shape, strict=True))
+
+    def start_of(self, x: Access) -> int:
+        """The element of that array at which it starts."""
+        if x.part is None:
+            return 0
+        return x.part.index * math.prod(x.shape[self.axes[-1] :]) // x.part.step
+
+    @functools.cached_property
+    def owners(self) -> tuple[int, ...]:
+        """For each result, the first one that lies in the same array."""
+        return tuple(j - y.part.index if y.part else j for j, y in enumerate(self.results))
 
     @property
     def batch_axes(self) -> tuple[int, ...]:
@@ -166,7 +202,7 @@ class Problem:
             for i, x in enumerate(self.operands)
             for j, y in enumerate(self.results)
             if x.is_donated and x.is_row and y.is_row and x.dtype == y.dtype
-            if x.shape == y.shape == self.shape
+            if x.shape == y.shape == self.shape and not (x.part or y.part)
         )
         return dict(itertools.islice(pairs, 1))
 

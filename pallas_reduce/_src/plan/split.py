@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import monoids, nodes, selection
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.plan import Role
@@ -43,6 +43,7 @@ class Phase:
 
 def phases(graph: Graph) -> Iterator[Phase]:
     """Where all results are scalars, they come out of the last merge."""
+    graph = selection.without_searches(graph)
     available = list(graph.inputs)
     merged: dict[Node, Node] = {}
 
@@ -102,13 +103,16 @@ def in_pieces(
     per_row = with_ones(problem.shape, problem.axes)
     results: Sequence[Value] = ()
     for phase in phases(problem.graph):
-        shapes = [per_row] * len(phase.defines) or [y.shape for y in problem.results]
+        written = [Access.of_output(y, per_row) for y in phase.graph.outputs]
+        if not phase.defines:
+            pairs = zip(problem.results, phase.graph.values, strict=True)
+            written = [dataclasses.replace(y, node=value) for y, value in pairs]
         part = Problem(
             phase.graph,
             results[0].shape if phase.role is Role.MERGE else problem.shape,
             problem.axes,
             tuple(accesses[x] for x in phase.graph.inputs),
-            tuple(map(Access.of_output, phase.graph.outputs, shapes)),
+            tuple(written),
         )
         results = run(phase.role, part, [values[x] for x in phase.graph.inputs])
         for x, value in zip(phase.defines, results, strict=False):

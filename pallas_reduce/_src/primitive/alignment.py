@@ -15,8 +15,8 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.primitive.call import mesh_axes
 from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
-from pallas_reduce._src.primitive.shards import mesh_axes
 
 _BOUNDARY_BITS = 8 * 256
 # These write a buffer of their own.

@@ -114,7 +114,9 @@ def _kernels(
 ) -> Answer:
     call = job.call
     count = len(arrays) - len(call.summed)
-    wanted = [layout.sharding_of(tuple(x.dimensions()), call.space.shape) for x in arrays]
+    closed = call.program.closed
+    pairs = zip((*closed.in_avals, *closed.out_avals), arrays, strict=True)
+    wanted = [layout.sharding_of(call, seen, tuple(x.dimensions())) for seen, x in pairs]
     given = [*wanted[:count], *shardings[count:]]
     run = functools.partial(execute.run, requested=call.backend, target=job.target)
 

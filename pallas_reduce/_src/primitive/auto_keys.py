@@ -40,12 +40,14 @@ def _of_graph(graph: Graph) -> tuple[object, ...]:
 
 def key_of(call: Call, shapes: Sequence[Shape], devices: Devices, target: Target) -> str:
     """`shapes` are those of the operands."""
-    graph, constant_rows = call.program.flattened
+    flat = call.program.flattened
+    graph = flat.graph
     here = [backend for backend in KERNEL_BACKENDS if target.platform in backend.platforms]
     content = (
         source_hash(),
         _of_graph(graph),
-        [hashlib.sha256(np.asarray(row).tobytes()).hexdigest() for row in constant_rows],
+        [hashlib.sha256(np.asarray(row).tobytes()).hexdigest() for row in flat.constant_rows],
+        flat.packing,
         (call.axes, call.space.shape, call.summed, call.backend, call.across, list(shapes)),
         devices,
         # Nodes have no text that is the same in every process.

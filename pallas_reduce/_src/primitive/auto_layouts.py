@@ -14,11 +14,11 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import partitioner
 from pallas_reduce._src.compat.partitioner import HloSharding
 from pallas_reduce._src.plan.problem import Shape
-from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.shards import Names, mesh_axes
+from pallas_reduce._src.primitive.call import Call, Names, mesh_axes
 
 Axes = list[tuple[Any, int]]
 
@@ -42,11 +42,9 @@ class Layout:
     free: AbstractMesh
     spec: tuple[Names, ...]
 
-    def sharding_of(self, shape: Shape, space: Shape) -> HloSharding:
-        entries = zip(self.spec, shape, space, strict=True)
-        return partitioner.encode(
-            self.free, [n if size == full else () for n, size, full in entries]
-        )
+    def sharding_of(self, call: Call, seen: compat.Aval, shape: Shape) -> HloSharding:
+        spec = call.spec_of(seen, shape, self.spec, self.free.shape)
+        return partitioner.encode(self.free, mesh_axes(spec, len(shape)))
 
 
 def _primes(n: int) -> list[int]:
@@ -128,8 +126,7 @@ def safe_part(call: Call, layout: Layout) -> Layout:
     # Under Manual axes XLA renumbers the other devices, and does not say how. A collective over
     # some of them would then silently join the wrong ones. One over all of them is still right.
     is_renumbered = layout.whole != layout.free
-    _, constant_rows = call.program.flattened
-    if is_renumbered or constant_rows:
+    if is_renumbered or call.program.flattened.constant_rows:
         spec = [() if d in call.axes else names for d, names in enumerate(spec)]
     sums = [{name for d in dims for name in spec[d]} for dims in call.summed]
     if is_renumbered and any(names not in (set(), set(sizes)) for names in sums):

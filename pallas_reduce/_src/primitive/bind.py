@@ -8,10 +8,17 @@ import jax
 from jax import Array, lax
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.primitive.call import Call, common_space, conform
+from pallas_reduce._src.primitive.call import Call, common_space, conform, one_axis_error
 from pallas_reduce._src.primitive.row_map import row_map
-from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.program import Program
+
+
+def _check_axes(program: Program, axes: tuple[int, ...]) -> None:
+    for seen in (*program.closed.in_avals, *program.closed.out_avals):
+        has_a_place = bool(axes) if form_of(seen) is Form.STACK else len(axes) == 1
+        if program.is_packed(seen) and not has_a_place:
+            raise one_axis_error(program, axes)
 
 
 def bind(
@@ -33,19 +40,23 @@ def bind(
     """
     rank = max(x.ndim for x in operands)
     operands = [lax.expand_dims(x, range(rank - x.ndim)) for x in operands]
-    space = common_space(program.name, operands)
+    closed = program.closed
+    _check_axes(program, axes)
+    ignored = [axes if program.is_packed(seen) else () for seen in closed.in_avals]
+    space = common_space(program.name, operands, ignored)
     rows_vary = compat.varying_axes(space).union(across)
+    summed = [()] * len(closed.out_avals) if summed is None else summed
+    typed = compat.with_varying_axes(space, rows_vary)
+    call = Call(program, axes, typed, tuple(summed), backend, across)
 
     def conformed(x: Array, seen: compat.Aval) -> Array:
-        if is_row(seen):
-            return conform(x, space, rows_vary)
+        wanted = call.type_of(seen, x.shape)
+        if not form_of(seen).is_per_row:
+            return conform(x, wanted, rows_vary)
         if compat.varying_axes(jax.typeof(x)).intersection(across):
             raise ValueError(
                 f"{program.name}: a per-row operand must not vary along axis_name {across}."
             )
-        return conform(x, space, rows_vary.difference(across))
+        return conform(x, wanted, rows_vary.difference(across))
 
-    operands = [conformed(*pair) for pair in zip(operands, program.closed.in_avals, strict=True)]
-    summed = [()] * len(program.closed.out_avals) if summed is None else summed
-    typed = compat.with_varying_axes(space, rows_vary)
-    return row_map(Call(program, axes, typed, tuple(summed), backend, across), operands)
+    return row_map(call, [conformed(*pair) for pair in zip(operands, closed.in_avals, strict=True)])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +14,20 @@ from jax import Array, lax
 from pallas_reduce._src import compat
 from pallas_reduce._src.plan.problem import with_ones
 from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.forms import form_of
 from pallas_reduce._src.program.program import Program
+
+Names = tuple[Hashable, ...]
+# The entries of a PartitionSpec.
+Spec = Sequence[Hashable | Names | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
     """A row program mapped over an N-d space.
 
-    Operands have the space's rank, with size 1 where they broadcast.
+    Operands have the space's rank, with size 1 where they broadcast. Parts, stacks and groups have
+    a size of their own along the row's last axis.
 
     Attributes:
       axes: the dimensions that make up a row.
@@ -42,33 +49,88 @@ class Call:
     def params(self) -> dict[str, Any]:
         return dict(vars(self))
 
+    def shape_of(self, seen: compat.Aval) -> tuple[compat.Size, ...]:
+        """That of an array that differs from row to row."""
+        shape = self.space.shape
+        if not self.program.is_packed(seen):
+            return shape if is_row(seen) else with_ones(shape, self.axes)
+        axis = self.axes[-1]
+        size = seen.size
+        if self.across and not form_of(seen).is_per_row:
+            size, rest = divmod(size * shape[axis], self.program.length)
+            if rest:
+                raise ValueError(
+                    f"{self.program.name}: an array of {seen.size} values for each row cannot be"
+                    f" shared out evenly along axis_name {self.across}."
+                )
+        return tuple(size if d == axis else n for d, n in enumerate(with_ones(shape, self.axes)))
+
+    def spec_of(
+        self, seen: compat.Aval, shape: Sequence[compat.Size], spec: Spec, sizes: Mapping[Any, int]
+    ) -> list[Any]:
+        """How an array is cut, if the space is cut as `spec` says over mesh axes of these sizes.
+
+        Parts and groups are cut like the row if they can be, and a stack never is.
+        """
+        full = self.space.shape
+        cuts = mesh_axes(spec, len(full))
+        kept = [size == n for size, n in zip(shape, full, strict=True)]
+        if self.program.is_packed(seen):
+            axis = self.axes[-1]
+            is_even = shape[axis] % math.prod(sizes[name] for name in cuts[axis]) == 0
+            kept[axis] = is_even and not form_of(seen).is_per_row
+        return [spec[d] if cuts[d] and kept[d] else None for d in range(len(full))]
+
+    def type_of(self, seen: compat.Aval, shape: Sequence[compat.Size]) -> compat.Aval:
+        """Of an operand or a result, but with the space's dtype and varying axes."""
+        sharding = self.space.sharding
+        spec = self.spec_of(seen, shape, tuple(sharding.spec), sharding.mesh.shape)
+        return self.space.update(shape=tuple(shape), sharding=sharding.update(spec=jax.P(*spec)))
+
+    @property
+    def result_shapes(self) -> list[tuple[compat.Size, ...]]:
+        pairs = zip(self.program.closed.out_avals, self.summed, strict=True)
+        return [with_ones(self.shape_of(aval), dims) for aval, dims in pairs]
+
     @property
     def result_types(self) -> list[compat.Aval]:
         types = []
-        for aval, dims in zip(self.program.closed.out_avals, self.summed, strict=True):
-            shape = with_ones(self.space.shape, dims if is_row(aval) else (*dims, *self.axes))
-            result = narrowed(self.space, shape).update(dtype=aval.dtype)
-            if self.across and not is_row(aval):
+        for aval, shape in zip(self.program.closed.out_avals, self.result_shapes, strict=True):
+            result = self.type_of(aval, shape).update(dtype=aval.dtype)
+            if self.across and form_of(aval).is_per_row:
                 names = compat.varying_axes(result).difference(self.across)
                 result = compat.with_varying_axes(result, names)
             types.append(result)
         return types
 
 
-def narrowed(space: compat.Aval, shape: Sequence[compat.Size]) -> compat.Aval:
-    """The type of an array that spans `space`, except where `shape` is 1."""
-    entries = zip(space.sharding.spec, shape, space.shape, strict=True)
-    spec = jax.P(*(names if size == full else None for names, size, full in entries))
-    return space.update(shape=tuple(shape), sharding=space.sharding.update(spec=spec))
+def one_axis_error(program: Program, axes: tuple[int, ...]) -> NotImplementedError:
+    return NotImplementedError(
+        f"{program.name}: the function cuts or joins its row, which needs a row along one axis, but"
+        f" axis names {axes}. Reshape the operands so that the row is one axis."
+    )
 
 
-def common_space(name: str, operands: Sequence[Array]) -> compat.Aval:
-    """The space of operands that have one rank."""
+def mesh_axes(spec: Spec, rank: int) -> list[Names]:
+    """For each dimension, the mesh axes that it is cut over."""
+    entries = [*spec, *[None] * (rank - len(spec))]
+    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+
+
+def common_space(
+    name: str, operands: Sequence[Array], ignored: Sequence[Sequence[int]]
+) -> compat.Aval:
+    """The space of operands that have one rank. Each has some dimensions that do not count."""
     types = [jax.typeof(x) for x in operands]
+    specs = [
+        [
+            None if d in dims else entry
+            for d, entry in enumerate(compat.mesh_axes_of(t.sharding.spec))
+        ]
+        for t, dims in zip(types, ignored, strict=True)
+    ]
     spec = []
-    for d, entries in enumerate(
-        zip(*(compat.mesh_axes_of(t.sharding.spec) for t in types), strict=True)
-    ):
+    for d, entries in enumerate(zip(*specs, strict=True)):
         names = list(dict.fromkeys(entry for entry in entries if entry))
         if len(names) > 1:
             raise ValueError(
@@ -78,18 +140,20 @@ def common_space(name: str, operands: Sequence[Array]) -> compat.Aval:
         spec.append(names[0] if names else None)
     sharding = max((t.sharding for t in types), key=lambda s: s.mesh.size)
     space = jax.core.ShapedArray(
-        jnp.broadcast_shapes(*(t.shape for t in types)),
+        jnp.broadcast_shapes(
+            *(with_ones(t.shape, dims) for t, dims in zip(types, ignored, strict=True))
+        ),
         jnp.dtype("float32"),
         sharding=sharding.update(spec=jax.P(*spec)),
     )
     return compat.with_varying_axes(space, frozenset().union(*map(compat.varying_axes, types)))
 
 
-def conform(x: Array, space: compat.Aval, varying: frozenset[Hashable]) -> Array:
-    """Gives an operand the space's sharding. Transposed, this sums a weight's gradient."""
+def conform(x: Array, wanted: compat.Aval, varying: frozenset[Hashable]) -> Array:
+    """Gives an operand the wanted sharding. Transposed, this sums a weight's gradient."""
     if missing := varying - compat.varying_axes(jax.typeof(x)):
         x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
     spec = jax.typeof(x).sharding.spec
-    if any(space.sharding.spec) or spec.reduced or spec.unreduced:
-        x = jax.reshard(x, narrowed(space, x.shape).sharding)
+    if spec.reduced or spec.unreduced or any(spec) or any(wanted.sharding.spec):
+        x = jax.reshard(x, wanted.sharding)
     return x

@@ -89,7 +89,12 @@ def _results_of(use: Use) -> list[Buffer]:
         return buffers
     # A kernel writes equal results once, such as the gradients of both terms of a sum.
     params = use.eqn.params
-    values = list(zip(params["program"].graph.outputs, params["summed"], strict=True))
+    flat = params["program"].flattened
+    values = [
+        (y if part.is_whole else part, params["summed"][part.array])
+        for y, part in zip(flat.graph.outputs, flat.packing.outputs, strict=True)
+        if part.index == 0
+    ]
     return [buffers[values.index(value)] for value in values]
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,16 @@ from jax.interpreters import mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import choice, execute
 from pallas_reduce._src.backends.catalog import FALLBACK
+from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import auto, cards, shards
-from pallas_reduce._src.primitive.call import Call, narrowed
+from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.shards import Runner
 from pallas_reduce._src.primitive.surroundings import surroundings_of
+
+T = TypeVar("T")
 
 
 def is_partitioned(call: Call, devices: int) -> bool:
@@ -58,12 +61,18 @@ def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -
     if platform is None or call.backend == FALLBACK.name:
         return target
     graph = call.program.graph
+    packing = call.program.flattened.packing
     around = surroundings_of(ctx, call)
-    unaligned = {y for j, y in enumerate(graph.outputs) if j not in around.aligned_results}
-    aligned = {graph.inputs[i] for i in around.aligned_operands} | (set(graph.outputs) - unaligned)
+
+    def lying_in(arrays: Container[int], values: Sequence[T], parts: Sequence[Part]) -> set[T]:
+        return {x for x, part in zip(values, parts, strict=True) if part.array in arrays}
+
+    others = set(range(len(call.summed))) - around.aligned_results
+    results = set(graph.outputs) - lying_in(others, graph.outputs, packing.outputs)
+    aligned = lying_in(around.aligned_operands, graph.inputs, packing.inputs) | results
     return dataclasses.replace(
         target,
-        donated=frozenset(graph.inputs[i] for i in around.overwritten),
+        donated=frozenset(lying_in(around.overwritten, graph.inputs, packing.inputs)),
         # XLA has yet to choose the shares of an Auto mesh, and so the offsets of their slices.
         aligned=frozenset() if target.is_partitioned else frozenset(aligned),
     )
@@ -75,11 +84,12 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     mesh = space.sharding.mesh
     if not mesh.explicit_axes:
         return shards.run_shard(call, (), run, *operands)
+    arguments = zip(call.program.closed.in_avals, operands, strict=True)
     return jax.shard_map(
         functools.partial(shards.run_shard, call, space.sharding.spec, run),
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),
-        in_specs=tuple(narrowed(space, x.shape).sharding.spec for x in operands),
+        in_specs=tuple(call.type_of(seen, x.shape).sharding.spec for seen, x in arguments),
         out_specs=[t.sharding.spec for t in call.result_types],
         check_vma=False,
     )(*operands)
@@ -91,7 +101,7 @@ def problems_of(call: Call, operands: Sequence[compat.Aval]) -> list[Problem]:
 
     def report(problem: Problem, _: Sequence[Array]) -> list[Array]:
         found.append(problem)
-        return [jnp.zeros(y.shape, y.dtype) for y in problem.results]
+        return [jnp.zeros(problem.stored_shape(y), y.dtype) for y in problem.results]
 
     mesh = call.space.sharding.mesh
     avals = [compat.with_varying_axes(aval, frozenset()) for aval in operands]

@@ -17,7 +17,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import derivatives
-from pallas_reduce._src.program.fold import is_row, zero_tangent
+from pallas_reduce._src.program.fold import zero_tangent
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 row_map_p = Primitive("row_map")
@@ -68,11 +68,7 @@ def _row_map_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any)
     if not any(has_cotangent):
         return [None] * len(operands)
     summed = tuple(
-        tuple(
-            d
-            for d, size in enumerate(x.aval.shape)
-            if size != call.space.shape[d] and (is_row(seen) or d not in call.axes)
-        )
+        tuple(d for d, size in enumerate(call.shape_of(seen)) if size != x.aval.shape[d])
         for x, seen in those_where(linear, zip(operands, call.program.closed.in_avals, strict=True))
     )
     program = derivatives.transpose(call.program, linear, has_cotangent)

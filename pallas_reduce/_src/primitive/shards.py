@@ -5,30 +5,28 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.backends import execute
 from pallas_reduce._src.ir import nodes
-from pallas_reduce._src.ir.graph import Output, Strictness
+from pallas_reduce._src.ir.graph import Graph, Output, Strictness
+from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import split
 from pallas_reduce._src.plan.plan import Role
-from pallas_reduce._src.plan.problem import Problem, Shape
-from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.plan.problem import Access, Problem, Shape
+from pallas_reduce._src.primitive.call import Call, Names, Spec, mesh_axes, one_axis_error
+from pallas_reduce._src.program.forms import Form, form_of
 
-Names = tuple[Hashable, ...]
-# The entries of a PartitionSpec.
-Spec = Sequence[Hashable | Names | None]
+# Maps a problem, with the whole array of each operand, to the whole array of each result.
 Runner = Callable[[Problem, Sequence[Array]], list[Array]]
 
 
-def mesh_axes(spec: Spec, rank: int) -> list[Names]:
-    """For each dimension, the mesh axes that it is cut over."""
-    entries = [*spec, *[None] * (rank - len(spec))]
-    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+def _devices(names: Names) -> int:
+    return math.prod(map(lax.axis_size, names))
 
 
 def _run_trimmed(problem: Problem, operands: Sequence[Array], run: Runner) -> list[Array]:
@@ -72,14 +70,14 @@ def _with_global_positions(
         rest = rest / shape[d]
         if names[d]:
             start += lax.axis_index(names[d]).astype(iota.dtype) * (shape[d] * stride)
-        stride *= shape[d] * math.prod(map(lax.axis_size, names[d]))
+        stride *= shape[d] * _devices(names[d])
     graph = graph.rewritten(replace={iota: position})
     graph = dataclasses.replace(graph, inputs=(*graph.inputs, origin))
-    operands = [*operands, start.reshape((1,) * len(shape))]
-    result_shapes = [y.shape for y in problem.results]
-    return Problem.of(
-        graph, shape, problem.axes, [x.shape for x in operands], result_shapes
-    ), operands
+    ones = (1,) * len(shape)
+    wider = dataclasses.replace(
+        problem, operands=(*problem.operands, Access.of_input(origin, ones))
+    )
+    return wider.with_graph(graph), [*operands, start.reshape(ones)]
 
 
 def _gather(states: Sequence[Array], names: Names, axis: int) -> list[Array]:
@@ -115,42 +113,132 @@ def _run_sharded_rows(
     return split.in_pieces(problem, operands, run_phase)
 
 
+def _needs_whole_rows(call: Call, shape: Shape, names: Sequence[Names]) -> bool:
+    """Whether parts, or groups, of a row with this share lie on different devices."""
+    flat = call.program.flattened
+    avals = (*call.program.closed.in_avals, *call.program.closed.out_avals)
+    has_other_rows = any(form_of(x) is Form.ROW and call.program.is_packed(x) for x in avals)
+    parts = (*flat.packing.inputs, *flat.packing.outputs)
+    if flat.packing.cuts > 1 or has_other_rows or any(x.step > 1 and x.count > 1 for x in parts):
+        return True
+    last_cut = max(d for d in call.axes if names[d])
+    stretch = math.prod(shape[d] for d in call.axes if d >= last_cut)
+    return any(stretch % x.param.size for x in flat.graph.nodes if x.op == "group")
+
+
+def _run_on_whole_rows(
+    call: Call, cuts: Sequence[Names], run: Runner, operands: Sequence[Array]
+) -> list[Array]:
+    """Each device gathers the row, runs all of it, and keeps its share of the results."""
+    if len(call.axes) != 1:
+        raise one_axis_error(call.program, call.axes)
+    (axis,) = call.axes
+    closed = call.program.closed
+
+    def names_of(seen: compat.Aval) -> Names:
+        if form_of(seen).is_per_row:
+            return ()
+        is_even = call.shape_of(seen)[axis] % _devices(cuts[axis]) == 0
+        return (*call.across, *(cuts[axis] if is_even else ()))
+
+    def gathered(x: Array, names: Names) -> Array:
+        return lax.all_gather(x, names, axis=axis, tiled=True) if names else x
+
+    def own_share(y: Array, names: Names) -> Array:
+        size = y.shape[axis] // _devices(names)
+        return lax.dynamic_slice_in_dim(y, lax.axis_index(names) * size, size, axis) if names else y
+
+    shape = [call.program.length if d == axis else n for d, n in enumerate(call.space.shape)]
+    whole = dataclasses.replace(call, space=call.space.update(shape=tuple(shape)), across=())
+    spec = [() if d == axis else names for d, names in enumerate(cuts)]
+    results = run_shard(whole, spec, run, *map(gathered, operands, map(names_of, closed.in_avals)))
+    return list(map(own_share, results, map(names_of, closed.out_avals)))
+
+
+def _problem(
+    call: Call, graph: Graph, shape: Shape, operands: Sequence[Shape], results: Sequence[Shape]
+) -> Problem:
+    """From the shapes of whole arrays."""
+    packing = call.program.flattened.packing
+    if packing.cuts > 1 and len(call.axes) != 1:
+        raise one_axis_error(call.program, call.axes)
+
+    def scaled(whole: Shape, times: int, over: int) -> Shape:
+        return tuple(
+            n * times // over if (d,) == call.axes[-1:] else n for d, n in enumerate(whole)
+        )
+
+    def placed(access: Access, part: Part) -> Access:
+        if part.is_whole:
+            return access
+        return dataclasses.replace(
+            access, shape=scaled(access.shape, part.step, part.count), part=part
+        )
+
+    inputs = zip(graph.inputs, packing.inputs, strict=True)
+    outputs = zip(graph.outputs, packing.outputs, strict=True)
+    return Problem(
+        graph,
+        scaled(shape, 1, packing.cuts),
+        call.axes,
+        tuple(placed(Access.of_input(x, operands[part.array]), part) for x, part in inputs),
+        tuple(placed(Access.of_output(y, results[part.array]), part) for y, part in outputs),
+    )
+
+
+def _constant_rows(call: Call, shape: Shape, *, row_is_cut: bool) -> list[Array]:
+    rows = call.program.flattened.constant_rows
+    if rows and row_is_cut:
+        raise NotImplementedError(
+            f"{call.program.name}: a custom_jvp function closes over a row-sized array, and the row"
+            " is sharded. Pass that array as an argument."
+        )
+    sizes = [n if d in call.axes else 1 for d, n in enumerate(shape)]
+    if rows and call.program.length != 0:
+        sizes[call.axes[-1]] = -1
+    return [jnp.reshape(values, sizes) for values in rows]
+
+
 def run_shard(call: Call, spec: Spec, run: Runner, *operands: Array) -> list[Array]:
     """Runs this device's share of a call whose space is cut over mesh axes as `spec` says."""
-    cuts = mesh_axes(spec, call.space.ndim)
+    rank = call.space.ndim
+    cuts = mesh_axes(spec, rank)
+    sizes = {name: lax.axis_size(name) for names in cuts for name in names}
 
-    def local(shape: Shape) -> Shape:
-        sizes = zip(shape, cuts, strict=True)
-        return tuple(n if n == 1 else n // math.prod(map(lax.axis_size, cut)) for n, cut in sizes)
+    def local(shape: Shape, spec: Spec) -> Shape:
+        return tuple(
+            n // _devices(cut) for n, cut in zip(shape, mesh_axes(spec, rank), strict=True)
+        )
 
     names = list(cuts)
     if call.across:
         names[call.axes[0]] = (*call.across, *names[call.axes[0]])
     row_is_cut = any(names[d] for d in call.axes)
-    graph, constant_rows = call.program.flattened
-    shape = local(call.space.shape)
-    results = tuple(local(t.shape) for t in call.result_types)
-    if constant_rows and row_is_cut:
-        raise NotImplementedError(
-            f"{graph.name}: a custom_jvp function closes over a row-sized array, and the row is"
-            " sharded. Pass that array as an argument."
-        )
-    row = [size if d in call.axes else 1 for d, size in enumerate(shape)]
-    arrays = [*operands, *(jnp.reshape(values, row) for values in constant_rows)]
+    shape = local(call.space.shape, cuts)
+    if row_is_cut and _needs_whole_rows(call, shape, names):
+        return _run_on_whole_rows(call, cuts, run, operands)
 
+    flat = call.program.flattened
+    arrays = [*operands, *_constant_rows(call, shape, row_is_cut=row_is_cut)]
+    results = [
+        local(whole, call.spec_of(seen, whole, cuts, sizes))
+        for seen, whole in zip(call.program.closed.out_avals, call.result_shapes, strict=True)
+    ]
     # Sums over devices come before the one rounding.
     over = [tuple(name for d in dims for name in cuts[d]) for dims in call.summed]
     outputs = tuple(
-        dataclasses.replace(y, dtype=dtypes.widen_float(y.dtype)) if axes else y
-        for y, axes in zip(graph.outputs, over, strict=True)
+        dataclasses.replace(y, dtype=dtypes.widen_float(y.dtype)) if over[part.array] else y
+        for y, part in zip(flat.graph.outputs, flat.packing.outputs, strict=True)
     )
-    wide = dataclasses.replace(graph, outputs=outputs)
-    problem = Problem.of(wide, shape, call.axes, [x.shape for x in arrays], results)
+    wide = dataclasses.replace(flat.graph, outputs=outputs)
+    problem = _problem(call, wide, shape, [x.shape for x in arrays], results)
+    inputs = [arrays[part.array] for part in flat.packing.inputs]
     if row_is_cut:
-        values = _run_sharded_rows(problem, arrays, names, run)
+        values = _run_sharded_rows(problem, inputs, names, run)
     else:
-        values = _run_trimmed(problem, arrays, run)
+        values = _run_trimmed(problem, inputs, run)
+    firsts = [y for y, part in zip(values, flat.packing.outputs, strict=True) if part.index == 0]
     return [
-        lax.psum(value, axes).astype(y.dtype) if axes else value
-        for value, axes, y in zip(values, over, graph.outputs, strict=True)
+        lax.psum(value, axes).astype(seen.dtype) if axes else value
+        for value, axes, seen in zip(firsts, over, call.program.closed.out_avals, strict=True)
     ]

@@ -13,8 +13,9 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import fillers, jaxprs, ties, tracing
+from pallas_reduce._src.program import fillers, groups, jaxprs, ties, tracing
 from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 from pallas_reduce._src.program.poison import times_unless_zero_p
 from pallas_reduce._src.program.program import Program
@@ -99,7 +100,7 @@ def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
 
 
 def _is_fold(eqn: compat.Equation) -> bool:
-    return eqn.primitive.name in ("fold", "reduce_sum")
+    return eqn.primitive.name in ("fold", "reduce_sum", "cutoff", "largest")
 
 
 def _bytes(cut: list[Var]) -> int:
@@ -195,7 +196,12 @@ def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized
 
     Every other row is computed again, which costs less than a trip through memory.
     """
-    return _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
+    are_scales = [form_of(aval) is Form.GROUPS for aval in program.closed.out_avals]
+    reusable = tuple(ok and not no for ok, no in zip(reusable, are_scales, strict=True))
+    parts = _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
+    if any(those_where(are_scales, parts.varies)):
+        groups.refuse_derivative()
+    return parts
 
 
 @_cached_on_program

@@ -87,3 +87,13 @@ def evaluate(
 def call(closed: compat.Jaxpr, args: Sequence[Any], apply: Apply = compat.rebind) -> list[Any]:
     given = dict(zip(closed.jaxpr.invars, args, strict=True))
     return evaluate(closed, given, closed.jaxpr.outvars, apply)
+
+
+def at_its_source(apply: Apply) -> Apply:
+    """The same, but what it traces keeps the user's line, for later refusals."""
+
+    def located(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
+        with compat.at_source_of(eqn):
+            return apply(eqn, args)
+
+    return located

@@ -11,13 +11,13 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax.typing import ArrayLike
-
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import strictness
 from pallas_reduce._src.ir.graph import Graph, Strictness
+from pallas_reduce._src.ir.parts import Packing
 from pallas_reduce._src.program import tracing
-from pallas_reduce._src.program.to_graph import to_graph
+from pallas_reduce._src.program.fold import is_row
+from pallas_reduce._src.program.to_graph import Translated, to_graph
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,26 +45,30 @@ class Program:
     def _has_64_bits(self) -> bool:
         return tracing.has_64_bits(self.closed)
 
+    def is_packed(self, seen: compat.Aval) -> bool:
+        """Whether an operand or a result is neither a scalar nor one whole row."""
+        return is_row(seen) and seen.shape != (self.length,)
+
     def precision(self) -> AbstractContextManager[object]:
         """JAX runs a call's rules later, outside any `jax.enable_x64` block that it was made in."""
         return tracing.precision(self._has_64_bits)
 
     @functools.cached_property
-    def flattened(self) -> tuple[Graph, list[ArrayLike]]:
-        """The graph, and the constant rows that it takes after the program's operands."""
+    def flattened(self) -> Translated:
         flat = tracing.inline(self.closed, self.name, self.length, with_rules=False)
-        graph, constant_rows = to_graph(self.name, flat)
-        graph = dataclasses.replace(graph, is_backward=self.is_backward)
-        return self._with_strictness(graph), constant_rows
+        found = to_graph(self.name, flat, self.length)
+        graph = dataclasses.replace(found.graph, is_backward=self.is_backward)
+        return dataclasses.replace(found, graph=self._with_strictness(graph, found.packing))
 
     @property
     def graph(self) -> Graph:
-        return self.flattened[0]
+        return self.flattened.graph
 
-    def _with_strictness(self, graph: Graph) -> Graph:
+    def _with_strictness(self, graph: Graph, packing: Packing) -> Graph:
         if not self.origins:
             count = len(self.closed.in_avals)
-            tangents = graph.inputs[count - self.tangents : count]
+            inputs = zip(graph.inputs, packing.inputs, strict=True)
+            tangents = [x for x, part in inputs if count - self.tangents <= part.array < count]
             return dataclasses.replace(graph, strictness=strictness.strictness_of(graph, tangents))
         # Among equals this takes the first, which the lower derivatives have taken too.
         whole = max((origin.graph for origin in self.origins), key=lambda g: g.strictness)

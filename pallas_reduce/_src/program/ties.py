@@ -62,7 +62,10 @@ def found_again(
     extremes = []
     for eqn in eqns:
         operands = jaxprs.variables(eqn.invars)
-        is_extreme = eqn.params.get("monoid") in (monoids.MAX, monoids.MIN)
+        is_extreme = eqn.primitive.name == "cutoff" or (
+            eqn.primitive.name == "fold"
+            and eqn.params["monoid"] in (monoids.MAX, monoids.MIN, monoids.PEAK)
+        )
         if eqn.params.get("for_ties") and inexact.intersection(operands):
             extremes.append(eqn.outvars[0])
         elif is_extreme and from_unsteady.intersection(operands):

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.ir import monoids, vocabulary
-from pallas_reduce._src.program import jaxprs
+from pallas_reduce._src.program import jaxprs, moves, refusals
 from pallas_reduce._src.program.fold import fold, is_row, positions
 
 # Operations that change a value's shape or label, but not what it holds.
 RELABELS = frozenset(
-    "broadcast_in_dim copy copy_p name reshape squeeze stop_gradient transpose".split()
+    "broadcast_in_dim copy copy_p name quantized reshape squeeze stop_gradient transpose".split()
 )
 _REDUCTIONS = {
     "reduce_max": monoids.MAX,
@@ -31,10 +32,14 @@ _REDUCTIONS = {
     "argmax": monoids.ARGMAX,
     "argmin": monoids.ARGMIN,
 }
+# A flat program with any of these needs more of a row than a stretch and some folds.
+WHOLE_ROWS = frozenset("concatenate cutoff group largest pad per_group slice split".split())
+RANDOM = frozenset(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
+DRAW_BEFORE = "Draw them before the function with the custom rule, and pass them to it."
 # With the elementwise operations, this is all that a row function may use. Anything else, such as
-# `cumsum` or a slice, would be silently wrong on a tile of the row.
-_ALLOWED = {*RELABELS, *_REDUCTIONS}
-_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum"}
+# `cumsum`, would be silently wrong on a tile of the row.
+_ALLOWED = {*RELABELS, *_REDUCTIONS, *WHOLE_ROWS, *moves.PRIMITIVES}
+_ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum", "threefry"}
 # Compiling takes minutes from here on.
 _TOO_MANY_OPERATIONS = 50_000
 _OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
@@ -54,38 +59,68 @@ def has_custom_rule(eqn: compat.Equation) -> bool:
     return eqn.primitive.name == "custom_jvp_call" or compat.is_high(eqn)
 
 
+def equations_in(eqn: compat.Equation) -> Iterator[compat.Equation]:
+    """The equation, and all of those in the functions that it calls."""
+    yield eqn
+    inner = _callee(eqn)
+    for x in inner.jaxpr.eqns if inner else ():
+        yield from equations_in(x)
+
+
+def _is_vector(shape: Sequence[compat.Size]) -> bool:
+    return sum(size != 1 for size in shape) <= 1
+
+
 def _why_refused(eqn: compat.Equation, length: compat.Size) -> str | None:
     name = eqn.primitive.name
-    is_allowed = name in _ALLOWED or vocabulary.is_elementwise(name)
+    is_allowed = name in _ALLOWED or name in RANDOM or vocabulary.is_elementwise(name)
     if not is_allowed and _callee(eqn) is None and not compat.is_high(eqn):
         return "cannot run in a row program"
     if name in ("reduce_and", "reduce_or") and eqn.outvars[0].aval.dtype != bool:
         return "needs bool values in a row program"
-    if name == "row_map" and not eqn.params["axes"] and is_row(eqn.params["space"]):
+    if name == "row_map" and eqn.params["program"].length != eqn.params["space"].size:
         return "must reduce over the whole row"
+    if name == "bitcast_convert_type" and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
+        return "changes the number of values"
     for v in eqn.outvars:
-        if v.aval.shape not in ((), (1,), (length,)):
+        if not _is_vector(v.aval.shape):
             return f"makes shape {v.aval.shape}, neither a row of {length} values nor a scalar"
-    return None
+    return moves.why_refused(eqn)
 
 
 def _check(
-    closed: compat.Jaxpr, name: str, length: compat.Size, call: compat.Equation = None
+    closed: compat.Jaxpr,
+    name: str,
+    length: compat.Size,
+    *,
+    with_keys: bool,
+    call: compat.Equation = None,
 ) -> None:
     for eqn in closed.jaxpr.eqns:
         if (inner := _callee(eqn)) is not None:
-            _check(inner, name, length, call or eqn)
+            keys = with_keys and not has_custom_rule(eqn)
+            _check(inner, name, length, with_keys=keys, call=call or eqn)
+        if eqn.primitive.name in RANDOM and not with_keys:
+            raise refusals.refusal(name, eqn, "draws numbers in a rule", DRAW_BEFORE, call=call)
         if reason := _why_refused(eqn, length):
-            raise NotImplementedError(
-                f"{name}: '{eqn.primitive.name}' ({compat.user_line(call or eqn)}) {reason}."
-                " Move it outside the fused function."
-            )
+            raise refusals.refusal(name, eqn, reason, call=call)
+
+
+def _dot_of_vectors(eqn: compat.Equation, a: Array, b: Array) -> Array:
+    """For operands that have further dimensions of size 1."""
+    result = eqn.outvars[0].aval
+    wide = dtypes.INT32 if result.dtype == dtypes.BOOL else dtypes.widen_float(result.dtype)
+    products = lax.mul(*(lax.reshape(x, (np.size(x),)).astype(wide) for x in (a, b)))
+    total = products if is_row(result) else lax.reduce_sum(products, (0,))
+    return total.astype(result.dtype).reshape(result.shape)
 
 
 def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     """A JAX reduction in terms of `fold`, with 16-bit floats accumulated in float32."""
     name = eqn.primitive.name
     result = eqn.outvars[0].aval
+    if name == "dot_general" and any(jnp.ndim(x) > 1 for x in args):
+        return _dot_of_vectors(eqn, *args)
     x = jnp.asarray(args[0])
     if name == "dot_general" and result.dtype == dtypes.BOOL:
         name = "reduce_or"
@@ -98,14 +133,19 @@ def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     else:
         x = x.astype(dtypes.widen_float(x.dtype))
         axes = eqn.params["axes"]
-    if axes and name in ("reduce_sum", "dot_general"):
+    if x.ndim > 1:  # At most one dimension is longer than 1.
+        axes = [d for d in axes if x.shape[d] != 1 or not is_row(x)]
+        x = x.reshape(-1)
+    if not axes and name in ("argmax", "argmin"):
+        x = lax.full_like(x, 0)
+    elif axes and name in ("reduce_sum", "dot_general"):
         x = lax.reduce_sum(x, (0,))
     elif axes and name in ("argmax", "argmin"):
         x = x.astype(dtypes.INT32) if x.dtype == dtypes.BOOL else x
         x = fold(_REDUCTIONS[name], x, positions(x))[1]
     elif axes:
         x = fold(_REDUCTIONS[name], x)[0]
-    return x.astype(result.dtype)
+    return x.astype(result.dtype).reshape(result.shape)
 
 
 def _inliner(with_rules: bool) -> jaxprs.Apply:
@@ -114,6 +154,8 @@ def _inliner(with_rules: bool) -> jaxprs.Apply:
         inner = _callee(eqn)
         if name in _REDUCTIONS or name in ("reduce_sum", "dot_general"):
             return [_reduction(eqn, args)]
+        if moved := moves.simplified(eqn, args):
+            return moved
         if inner is None or (with_rules and name == "custom_jvp_call"):
             return compat.rebind(eqn, args)
         if name != "row_map":
@@ -175,14 +217,49 @@ def precision(is_wide: bool) -> AbstractContextManager[object]:
 
 
 def inline(
-    nested: compat.Jaxpr, name: str, length: compat.Size, *, with_rules: bool
+    nested: compat.Jaxpr,
+    name: str,
+    length: compat.Size,
+    *,
+    with_rules: bool,
+    with_keys: bool = False,
+    finish: Callable[[list[Any]], list[Any]] = list,
 ) -> compat.Jaxpr:
-    """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `with_rules`."""
+    """Checks a jaxpr and inlines its calls, all but `custom_jvp` ones if `with_rules`.
+
+    `finish` maps its results to those of the new jaxpr, and must make no call itself.
+    """
     if not with_rules:
         nested = compat.expand_high(nested)
-    _check(nested, name, length)
+    _check(nested, name, length, with_keys=with_keys)
+    apply = jaxprs.at_its_source(_inliner(with_rules))
     with precision(has_64_bits(nested)):
-        return trace(lambda *args: jaxprs.call(nested, args, _inliner(with_rules)), nested.in_avals)
+        return trace(lambda *args: finish(jaxprs.call(nested, args, apply)), nested.in_avals)
+
+
+def is_quantized(closed: compat.Jaxpr, atom: compat.Atom) -> bool:
+    """Whether a value of a jaxpr is a result of `quantize`, perhaps passed through calls."""
+    return _source_of(closed, atom) is None
+
+
+def _source_of(closed: compat.Jaxpr, atom: compat.Atom) -> compat.Atom | None:
+    """The first value that this one is a relabelling of, or None if that is from `quantize`."""
+    for eqn in reversed(closed.jaxpr.eqns):
+        if not any(atom is v for v in eqn.outvars):
+            continue
+        if eqn.primitive.name == "quantized":
+            return None
+        if eqn.primitive.name in RELABELS:
+            atom = eqn.invars[0]
+        elif inner := _callee(eqn):
+            source = _source_of(inner, inner.jaxpr.outvars[eqn.outvars.index(atom)])
+            if source is None:
+                return None
+            passed = zip(inner.jaxpr.invars, eqn.invars, strict=False)
+            atom = next((x for v, x in passed if v is source), atom)
+        else:
+            break
+    return atom
 
 
 def extract(
@@ -191,7 +268,8 @@ def extract(
     """The part of a jaxpr that leads from the variables `given` to `wanted`."""
 
     def part(*args: Any) -> list[Any]:
-        return jaxprs.evaluate(closed, dict(zip(given, args, strict=True)), wanted)
+        values = dict(zip(given, args, strict=True))
+        return jaxprs.evaluate(closed, values, wanted, jaxprs.at_its_source(compat.rebind))
 
     with precision(has_64_bits(closed)):
         return trace(part, [v.aval for v in given])

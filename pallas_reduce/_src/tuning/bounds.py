@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,7 +18,7 @@ from jax import Array
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.backends import execute
-from pallas_reduce._src.ir import monoids, nodes, vocabulary
+from pallas_reduce._src.ir import monoids, nodes, selection, vocabulary
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
 from pallas_reduce._src.passes import folds
@@ -69,6 +70,12 @@ class _Terms:
             return largest * (float(jnp.finfo(x.dtype).eps) / self.share)
         if x.op in ("mul", "div", "select", "abs", "neg", "convert", "max", "min") and not inherits:
             return None
+        return self._of_arithmetic(x, floats, sizes)
+
+    def _of_arithmetic(self, x: Node, floats: Sequence[Node], sizes: Sequence[Node]) -> Node:
+        if x.op == "group":
+            largest = nodes.node("group", dtypes.FLOAT64, sizes, x.param._replace(combine="max"))
+            return _larger(self.size(x), largest * math.sqrt(x.param.size))
         if x.op == "mul":
             return sizes[0] * sizes[1]
         if x.op == "div":
@@ -98,7 +105,7 @@ def _larger(a: Node, b: nodes.Operand) -> Node:
 
 def _reference(problem: Problem, operands: Sequence[Array]) -> list[tuple[Array, Array]]:
     """For each result, its float64 value and how far a kernel may be from that."""
-    graph = folds.spell_out(problem.graph)
+    graph = folds.spell_out(selection.without_searches(problem.graph))
     is_narrower = any(x.dtype == dtypes.FLOAT32 for x in graph.nodes)
     share = _SHARES[4 if is_narrower else 8]
     graph = graph.rewritten(_in_float64)

@@ -65,5 +65,6 @@ BACKEND = base.Backend(
     unsuited=base.not_exportable,
     slow_graph=operations.why_slow,
     slow_problem=planner.why_slow,
+    has_parts=True,
     adds_own_layers=True,  # XLA's order of summing would depend on the number of threads.
 )

@@ -5,17 +5,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Container, Sequence
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.ir import nodes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.plan import Buffer
-from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, strides
+from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 
 _CACHE_LINE = 64
 # Names a number that reaches the code at run time, such as ("count", dimension).
 SizeName = tuple[str] | tuple[str, int] | tuple[str, int, int]
+
+
+def is_rare(x: Node) -> bool:
+    """Whether it is a select whose first choice is computed only for the vectors that take it."""
+    return x.op == "select" and x.param == "rare" and x.is_row
+
+
+def _is_costly(x: Node) -> bool:
+    return x.is_row and (is_rare(x) or not vocabulary.operation_of(x).is_cheap)
+
+
+def always_computed(roots: Sequence[Node], known: Container[Node]) -> list[Node]:
+    """Like `nodes.walk`, without what only the first choices of rare selects need."""
+    return nodes.walk(roots, known, lambda x: x.args[::2] if is_rare(x) else x.args)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +46,7 @@ class CpuKernel:
       boxes: how items are dealt out to the chunks that threads claim.
       caches_rows: whether costly rows wait in the cache between sweeps, or are computed again.
       per_piece: whether scalar results have one value for each piece, along `axis`.
+      bundle: how many rows run each stage before the next stage starts.
     """
 
     problem: Problem
@@ -41,6 +57,7 @@ class CpuKernel:
     boxes: Chunks
     caches_rows: bool
     per_piece: bool
+    bundle: int = 1
 
     reads = 1  # Later sweeps find an item in the cache.
 
@@ -70,6 +87,12 @@ class CpuKernel:
             results = [(*s[: self.axis], self.pieces, *s[self.axis + 1 :]) for s in results]
         return [*(x.shape for x in self.problem.operands), *results]
 
+    @property
+    def accesses(self) -> list[Access]:
+        """The operands and the results, with those shapes."""
+        pairs = zip((*self.problem.operands, *self.problem.results), self.shapes, strict=True)
+        return [dataclasses.replace(x, shape=shape) for x, shape in pairs]
+
     @functools.cached_property
     def compensated(self) -> list[bool]:
         """For each result, whether each layer is followed by a layer of its rounding errors."""
@@ -83,8 +106,9 @@ class CpuKernel:
     def buffers(self) -> list[Buffer]:
         problem = self.problem
         buffers = []
-        for j, shape in enumerate(self.shapes[len(problem.operands) :]):
-            dtype = problem.results[j].dtype
+        for j, y in enumerate(self.accesses[len(problem.operands) :]):
+            shape = problem.stored_shape(y)
+            dtype = y.dtype
             if problem.summed[j]:
                 layers = self.boxes.layers(shape) * (2 if self.compensated[j] else 1)
                 buffers.append(Buffer((layers, *shape), dtypes.widen(dtype)))
@@ -125,21 +149,31 @@ class CpuKernel:
         computed: set[Node] = set()
         cached: dict[Node, None] = {}
         for sweep in graph.sweeps:
-            reached = nodes.walk(sweep.values, scalars | computed)
-            cached.update((x, None) for x in reached if x in computed)
-            computed.update(
-                x for x in reached if x.is_row and not vocabulary.operation_of(x).is_cheap
-            )
+            known = scalars | computed
+            cached.update((x, None) for x in nodes.walk(sweep.values, known) if x in computed)
+            computed.update(x for x in always_computed(sweep.values, known) if _is_costly(x))
         return list(cached)
 
     @property
+    def list_bytes(self) -> int:
+        """For the values, or for the weights, that a search still has to look at."""
+        problem = self.problem
+        if self.columns or not problem.graph.searches:
+            return 0
+        last = problem.shape[-1]
+        padded = problem.length // last * cdiv(last, self.lanes) * self.lanes + self.lanes
+        widest = max(arg.dtype.itemsize for x in problem.graph.searches for arg in x.args)
+        return cdiv(widest * padded, _CACHE_LINE) * _CACHE_LINE
+
+    @property
     def scratch_bytes(self) -> int:
-        """For one thread, in whole cache lines. Each cached value has room for 8 bytes."""
+        """For one thread. Each row has two lists, and 8 bytes for each cached value."""
         problem = self.problem
         length = problem.length
         if self.piece:
             length = length // problem.shape[self.axis] * self.piece
-        return cdiv(8 * len(self.cached_rows) * length, _CACHE_LINE) * _CACHE_LINE
+        cached = cdiv(8 * len(self.cached_rows) * length, _CACHE_LINE) * _CACHE_LINE
+        return self.bundle * (2 * self.list_bytes + cached)
 
     def sizes(self, workers: int) -> dict[SizeName, int]:
         """What the code is told at run time. The handler reads the first two."""
@@ -148,8 +182,8 @@ class CpuKernel:
             sizes["count", d] = self.boxes.counts[d]
         for d in self.counted:
             sizes["runs", d] = self.boxes.runs[d]
-        for i, shape in enumerate(self.shapes):
+        for i, x in enumerate(self.accesses):
             for d in self.outer:
-                sizes["stride", i, d] = strides(shape)[d]
-            sizes["layer", i] = math.prod(shape)
+                sizes["stride", i, d] = self.problem.strides_of(x)[d]
+            sizes["layer", i] = x.size
         return sizes

@@ -12,7 +12,7 @@ from pallas_reduce._src.backends.llvm import chunks
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.plan.plan import Role
-from pallas_reduce._src.plan.problem import Problem, Shape, next_power_of_two, with_ones
+from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones
 from pallas_reduce._src.plan.tuning_files import Options
 
 # Several registers wide on any host, which is all the unrolling that the loops need.
@@ -21,6 +21,12 @@ _LANES_WITH_MANY_FOLDS = 16
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW = 2**17
 _ROW_PIECE = 2**15
+# Split, each round of a selection would be two more kernels and another trip through memory.
+_LONGEST_ROW_WITH_ROUNDS = 2**20
+_MANY_STAGES = 8
+# Short rows take each stage together, so that the processor overlaps their reductions.
+_BUNDLE = 4
+_LONGEST_BUNDLED = 256
 # Columns are folded side by side, with their states on the stack. Their sums are not blocked, so
 # this length also bounds the rounding error.
 _LONGEST_COLUMN = 256
@@ -60,7 +66,7 @@ def _columns(problem: Problem) -> int:
     if not problem.is_columnar:
         return 0
     scalars = (x for x in problem.graph.nodes if not x.is_row and not x.is_constant)
-    state_bytes = sum(x.dtype.itemsize for x in scalars)
+    state_bytes = sum(x.dtype.itemsize for x in scalars) + 32 * len(problem.graph.searches)
     fitting = next_power_of_two(_STACK_BYTES // 4 // (state_bytes + 4))
     return min(problem.shape[-1], _MOST_COLUMNS, fitting)
 
@@ -73,17 +79,22 @@ def _default_lanes(problem: Problem) -> int:
 
 def _piece(problem: Problem, axis: int) -> int:
     """A piece's extent along `axis`, or 0 if the row is short enough to stay whole."""
-    longest = _LONGEST_COLUMN if problem.is_columnar else _LONGEST_ROW
+    graph = problem.graph
+    has_rounds = bool(graph.searches) or len(graph.stages) >= _MANY_STAGES
+    longest = _LONGEST_ROW_WITH_ROUNDS if has_rounds else _LONGEST_ROW
+    if problem.is_columnar:
+        longest = _LONGEST_COLUMN
     if problem.length <= longest:
         return 0
     wanted = _ROW_PIECE
     if problem.is_columnar:  # Where nothing is read twice, a piece need not fit the cache.
-        wanted = longest if len(problem.graph.sweeps) == 1 else _COLUMN_PIECE
+        wanted = longest if len(graph.sweeps) == 1 else _COLUMN_PIECE
     piece = max(wanted * problem.shape[axis] // problem.length, 1)
     is_last_axis = axis == len(problem.shape) - 1
     if is_last_axis and any(dtypes.bits(x.dtype) < 8 for x in problem.operands):
         piece += piece % 2  # Two values share a byte, and a piece must start at one.
-    return piece
+    group = graph.largest_group if is_last_axis else 1
+    return cdiv(piece, group) * group
 
 
 def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
@@ -113,4 +124,6 @@ def configure(request: Request) -> CpuKernel | Split:
     boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice
-    return CpuKernel(problem, lanes, columns, axis, piece, boxes, caches_rows, per_piece)
+    is_short = has_a_choice and not piece and problem.length <= _LONGEST_BUNDLED
+    bundle = _BUNDLE if is_short and not problem.graph.searches else 1
+    return CpuKernel(problem, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle)

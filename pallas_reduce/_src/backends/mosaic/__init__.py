@@ -50,4 +50,5 @@ BACKEND = base.Backend(
     unsuited=lambda target: base.older_than_ampere(target) or target.obstacle,
     caveat=_caveat,
     has_atomics=True,
+    has_parts=True,
 )

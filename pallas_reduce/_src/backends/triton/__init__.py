@@ -14,7 +14,7 @@ from jax import Array
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import base
 from pallas_reduce._src.backends.triton import planner
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import float8, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.passes.pipeline import Machine
 
@@ -64,7 +64,8 @@ BACKEND = base.Backend(
     machine=Machine(_has, merges_tiles=True, has_registers=True, fuses_by_itself=True),
     configure=planner.configure,
     emit=_emit,
-    dtypes=base.KERNEL_DTYPES - {"int4", "uint4"},
+    dtypes=base.KERNEL_DTYPES - {"int4", "uint4", *(dtype.name for dtype in float8.DTYPES)},
+    lacks=frozenset({"cutoff", "group"}),
     options=planner.OPTIONS,
     unavailable=unavailable,
     unsuited=lambda target: base.not_exportable(target) or base.older_than_ampere(target),

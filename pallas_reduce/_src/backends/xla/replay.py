@@ -18,7 +18,7 @@ from pallas_reduce._src.backends.xla.arrays import (
     rounded_to,
     settled,
 )
-from pallas_reduce._src.ir import monoids, nodes, strictness
+from pallas_reduce._src.ir import monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.problem import Problem, Shape, with_ones
 
@@ -73,6 +73,8 @@ class _Replay:
         (axis,) = self.problem.axes
         iota, position = sorted(test.args, key=lambda x: x.op != "iota")
         is_zero = other.op == "constant" and other.param == 0
+        if any(x.op == "group" for x in nodes.walk([row])):  # It needs the neighbours.
+            return None
         if iota.op != "iota" or position.is_row or not is_zero or self.problem.length == 0:
             return None
         at = self.env[position]
@@ -100,6 +102,40 @@ class _Replay:
                 extreme = jnp.full_like(extreme, monoid.identity(x.dtype)[0])
             return lax.expand_dims(extreme, axes)
         return lax.expand_dims(REDUCERS[monoid.combine](row, axes), axes)
+
+    def group(self, x: Node) -> Array:
+        axes = self.problem.axes
+        combine, size = x.param
+        last = tuple(range(-len(axes), 0))
+        rows = jnp.moveaxis(self.spanning(self.env[x.args[0]], axes), axes, last)
+        groups = rows.reshape(*rows.shape[: -len(axes)], self.problem.length // size, size)
+        inner = (groups.ndim - 1,)
+        if combine == "max" and dtypes.is_float(x.dtype):
+            folded = float_extreme(groups, combine, inner)
+        else:
+            folded = REDUCERS[combine](groups, inner)
+        repeated = jnp.broadcast_to(folded[..., None], groups.shape)
+        return jnp.moveaxis(repeated.reshape(rows.shape), last, axes)
+
+    def cutoff(self, x: Node) -> Array:
+        search = selection.Search(x, digits=1)
+        ones = (1,) * len(self.problem.shape)
+        shape = with_ones(self.problem.shape, self.problem.axes)
+
+        def value_of(root: Node, known: dict[Node, Array]) -> Array:
+            inside = copy.copy(self)
+            inside.env = self.env | known
+            for step in nodes.walk([root], inside.env):
+                if step not in inside.env:
+                    inside.env[step] = inside.operate(step)
+            return jnp.broadcast_to(inside.env[root], shape)
+
+        def one_round(i: Array, place: Array) -> Array:
+            number = lax.full(ones, i, dtypes.UINT32)
+            return value_of(search.next_place, {search.place: place, search.round: number})
+
+        place = lax.fori_loop(0, search.rounds, one_round, jnp.zeros(shape, search.place.dtype))
+        return value_of(search.result, {search.place: place})
 
     def compute(self, x: Node) -> Array:
         value = self.operate(x)
@@ -129,8 +165,8 @@ class _Replay:
             case "iota":
                 row = with_ones(shape, self.problem.batch_axes)
                 return lax.iota(x.dtype, math.prod(row)).reshape(row)
-            case "fold":
-                return self.fold(x)
+            case "fold" | "group" | "cutoff":
+                return {"fold": self.fold, "group": self.group, "cutoff": self.cutoff}[x.op](x)
             case "field":
                 return args[0]
             case "min" if x.args[0].op == "max" and dtypes.is_float(x.dtype):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -18,7 +19,11 @@ from pallas_reduce._src.backends.llvm.emitter import columns, rows
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan.problem import strides, with_ones
+
+Key = TypeVar("Key")
 
 
 def _variants(b: Builder, number: Value, size: int, extent: int) -> list[tuple[Value, int]]:
@@ -43,6 +48,28 @@ def _unravel(b: Builder, number: Value, sizes: Coordinates) -> Coordinates:
 
 def _all(b: Builder, tests: Iterable[Value]) -> Value:
     return functools.reduce(b.and_, tests, ir.IntType(1)(1))
+
+
+class _Shelf(Generic[Key]):
+    """Values on the stack, for each row of a bundle."""
+
+    def __init__(self, b: Builder, rows: int) -> None:
+        self.b = b
+        self.rows = rows
+        self.slots: dict[Key, tuple[Value, ir.Type]] = {}
+
+    def _address(self, key: Key, place: Value) -> Value:
+        return self.b.at(self.slots[key][0], place, 8)
+
+    def put(self, place: Value, values: Mapping[Key, Value]) -> None:
+        for key, value in values.items():
+            if key not in self.slots:
+                self.slots[key] = self.b.reserve(INDEX, self.rows), value.type
+                self.b.store(value, self._address(key, place))
+
+    def take(self, place: Value) -> dict[Key, Value]:
+        kinds = ((key, kind) for key, (_, kind) in self.slots.items())
+        return {key: self.b.load(self._address(key, place), typ=kind) for key, kind in kinds}
 
 
 class _Chunk:
@@ -74,18 +101,20 @@ class _Chunk:
         """Buffer `i`, from the item's first element on."""
         kernel = self.kernel
         b = self.b
-        shape = self.kernel.shapes[i]
-        apart = strides(shape)
-        start = INDEX(0)
+        access = kernel.accesses[i]
+        part = access.part or Part(i)
+        apart = kernel.problem.strides_of(access)
+        start = INDEX(kernel.problem.start_of(access))
         has_pieces = kernel.per_piece and i >= len(kernel.problem.operands)
         for d, coordinate in at.items():
             if d in kernel.cuts:
                 extent = 1 if has_pieces and d == kernel.axis else kernel.cuts[d]
-                start = b.plus(start, coordinate, apart[d] * extent)
+                start = b.plus(start, coordinate, apart[d] * extent // part.step)
             else:
                 start = b.plus(start, coordinate, self.sizes["stride", i, d])
         inner = {d: apart[d] for d in kernel.inner}
-        return View(self.bases[i], start, inner, dtype, is_streamed=shape == kernel.problem.shape)
+        is_streamed = access.shape == kernel.problem.shape and part.step == 1
+        return View(self.bases[i], start, inner, dtype, is_streamed=is_streamed, part=part)
 
     def _layered_dimensions(self, j: int) -> list[int]:
         shape = self.kernel.problem.results[j].shape
@@ -107,12 +136,16 @@ class _Chunk:
         errors = b.at(base, size) if is_compensated else None
         return dataclasses.replace(view, base=base, is_summed=True, errors=errors)
 
-    def _item(self, at: Coordinates, extents: dict[int, int]) -> Item:
+    def _item(self, at: Coordinates, extents: dict[int, int], place: Value | None = None) -> Item:
+        """`place` is the item's number within a bundle."""
         kernel = self.kernel
         problem = self.kernel.problem
         b = self.b
         row_shape = with_ones(problem.shape, problem.batch_axes)
         piece = at[kernel.axis] if kernel.piece else INDEX(0)
+        scratch = self.bases[-1]
+        if place is not None:
+            scratch = b.at(scratch, b.mul(place, INDEX(kernel.scratch_bytes // kernel.bundle)))
         return Item(
             b,
             problem.graph,
@@ -123,24 +156,59 @@ class _Chunk:
             first_position=b.plus(0, piece, kernel.piece * strides(row_shape)[kernel.axis]),
             lanes=kernel.lanes,
             writes_scalars=b.icmp_signed("==", INDEX(0) if kernel.per_piece else piece, INDEX(0)),
-            scratch=self.bases[-1],
+            scratch=scratch,
             cached_rows=kernel.cached_rows,
+            list_bytes=kernel.list_bytes,
+            bundle=kernel.bundle,
         )
 
-    def _emit_item(self, item: Item, within: Coordinates) -> None:
+    def _clear_sums(self, item: Item, within: Coordinates) -> None:
         b = self.b
         for j, view in enumerate(item.results):
             if view.is_summed:  # The first item to reach a part of a layer clears it.
                 dims = self._layered_dimensions(j)
                 with b.if_then(_all(b, (b.icmp_signed("==", within[d], INDEX(0)) for d in dims))):
                     item.clear(view)
-        (columns if self.kernel.columns else rows).emit(item)
+
+    def _emit_bundles(self, count: Value) -> None:
+        """Each step runs for several rows before the next one starts.
+
+        A short row would otherwise spend most of its time waiting for its own reduction.
+        """
+        kernel = self.kernel
+        b = self.b
+        extents = {d: kernel.problem.shape[d] for d in kernel.inner}
+        last_step = len(kernel.problem.graph.stages)
+        row = rows.Row(b)
+        coordinates = _Shelf[int](b, kernel.bundle)
+        scalars = _Shelf[Node](b, kernel.bundle)
+        with b.loop(0, count, kernel.bundle) as first:
+            left = b.sub(count, first)
+            size = b.select(
+                b.icmp_signed("<", left, INDEX(kernel.bundle)), left, INDEX(kernel.bundle)
+            )
+            for step in range(last_step + 1):
+                with b.loop(0, size) as place:
+                    within = coordinates.take(place) or _unravel(b, b.add(first, place), self.sides)
+                    at = {d: b.add(self.first[d], within[d]) for d in within}
+                    item = self._item(at, extents, place)
+                    if step == last_step:
+                        self._clear_sums(item, within)
+                    row.scalars = scalars.take(place)
+                    row.run(item, step)
+                    if step < last_step:
+                        coordinates.put(place, within)
+                        scalars.put(place, {x: v for x, v in row.scalars.items() if x.args})
 
     def emit(self) -> None:
         kernel = self.kernel
         b = self.b
         shape = self.kernel.problem.shape
-        with b.loop(0, functools.reduce(b.mul, self.sides.values(), INDEX(1))) as number:
+        count = functools.reduce(b.mul, self.sides.values(), INDEX(1))
+        if kernel.bundle > 1:
+            self._emit_bundles(count)
+            return
+        with b.loop(0, count) as number:
             within = _unravel(b, number, self.sides)
             at = {d: b.add(self.first[d], within[d]) for d in within}
             variants = (_variants(b, at[d], shape[d], cut) for d, cut in kernel.cuts.items())
@@ -148,7 +216,9 @@ class _Chunk:
                 extents = {d: shape[d] for d in kernel.inner}
                 extents |= {d: extent for d, (_, extent) in zip(kernel.cuts, parts, strict=True)}
                 with b.if_then(_all(b, (test for test, _ in parts))):
-                    self._emit_item(self._item(at, extents), within)
+                    item = self._item(at, extents)
+                    self._clear_sums(item, within)
+                    (columns if kernel.columns else rows).emit(item)
 
 
 def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
@@ -158,9 +228,13 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     function.attributes.add("noinline")
     b = Builder(function)
     (buffers, chunk, worker) = function.args
-    entries, *bases = (
-        b.load(b.at(buffers, i, 8), typ=POINTER) for i in range(len(kernel.shapes) + 2)
+    operands = len(kernel.problem.operands)
+    owners = kernel.problem.owners
+    written = list(dict.fromkeys(owners))
+    entries, *arrays = (
+        b.load(b.at(buffers, i, 8), typ=POINTER) for i in range(operands + len(written) + 2)
     )
+    bases = [*arrays[:operands], *(arrays[operands + written.index(j)] for j in owners), arrays[-1]]
     sizes = {
         key: b.load(b.at(entries, i, 8), typ=INDEX, align=4)
         for i, key in enumerate(kernel.sizes(0))

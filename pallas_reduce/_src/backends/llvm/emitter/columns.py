@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import BYTE, Value, index
-from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir import nodes, selection
 from pallas_reduce._src.ir.nodes import Node
 
 Use = Callable[[Coordinates, list[Value]], None]
@@ -70,11 +70,30 @@ class _Columns:
         self.sweep([x.args[0] for x in stage], accumulate)
         self.slots.update(zip(stage, slots, strict=True))
 
+    def search(self, x: Node) -> None:
+        item = self.item
+        search = selection.Search(x, digits=1)
+        place, number = map(self._slot, (search.place, search.round))
+        zeros = [nodes.constant(0, slot.dtype) for slot in (place, number)]
+        self.line(zeros, {}, self.storing([place, number]))
+        outside = self.slots | {search.place: place, search.round: number}
+        with item.b.loop(0, search.rounds):
+            self.slots = dict(outside)
+            self.fold(search.folds)
+            self.line([search.next_place, search.round + 1], {}, self.storing([place, number]))
+        self.slots = outside
+        found = self._slot(x)
+        self.line([search.result], {}, self.storing([found]))
+        self.slots[x] = found
+
 
 def emit(item: Item) -> None:
     columns = _Columns(item)
     for stage in item.graph.stages:
-        columns.fold(stage)
+        if stage[0].op == "cutoff":
+            columns.search(stage[0])
+        else:
+            columns.fold(stage)
     roots, views = item.outputs(rows=True)
     if roots:
         columns.sweep(roots, columns.storing(views))

@@ -20,12 +20,15 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
     paired,
     splat,
 )
+from pallas_reduce._src.backends.llvm.kernel import always_computed, is_rare
 from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan.problem import Shape, strides
 
 Coordinates = dict[int, Value]
+_WHOLE = Part(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,7 @@ class View:
     errors: Value | None = None  # Where the rounding errors of a long sum add up, like `base`.
     is_streamed: bool = False  # Whether it has the full size, and so is not in the cache.
     is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
+    part: Part = _WHOLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Item:
     writes_scalars: Value
     scratch: Value
     cached_rows: list[Node]
+    list_bytes: int
+    bundle: int
 
     @property
     def last(self) -> int:
@@ -74,6 +80,10 @@ class Item:
             width == self.lanes and self.extents[self.last] >= 32 and first.dtype == dtypes.BFLOAT16
         )
 
+    def order(self, width: int) -> list[int]:
+        """The element of a vector that each lane holds."""
+        return paired(width) if self._is_paired(width) else list(range(width))
+
     def load(self, view: View, at: Coordinates, width: int) -> Value:
         b = self.b
         offset = self.offset(view.start, view.strides, at)
@@ -84,6 +94,8 @@ class Item:
 
     def store(self, view: View, at: Coordinates, x: Value) -> None:
         b = self.b
+        if view.part.step > 1:
+            return self._store_groups(view, at, x)
         offset = self.offset(view.start, view.strides, at)
         if view.is_summed and not view.strides[self.last]:
             x = self.across_lanes(monoids.SUM, x, view.dtype)
@@ -93,6 +105,15 @@ class Item:
             x = b.shuffle(x, np.argsort(paired(width)).tolist()) if is_paired else x
             return self._add_to(view, offset, x)
         return (b.write_paired if is_paired else b.write)(x, view.base, offset, view.dtype)
+
+    def _store_groups(self, view: View, at: Coordinates, x: Value) -> None:
+        """One value of each group. The vectors of a longer group all store the same."""
+        b = self.b
+        step = view.part.step
+        order = self.order(x.type.count)
+        firsts = b.shuffle(x, [order.index(i) for i in range(0, len(order), step)])
+        offset = b.add(view.start, b.udiv(at[self.last], INDEX(step)))
+        b.write(firsts, view.base, offset, view.dtype)
 
     def _add_to(self, view: View, offset: Value, x: Value) -> None:
         b = self.b
@@ -155,14 +176,23 @@ class Item:
             self.offset(self.first_position, distances, at), ir.VectorType(INDEX, 1)
         )
         first = self.b.broadcast(self.b.convert(first, dtypes.INT64, dtype), width)
-        order = paired(width) if self._is_paired(width) else range(width)
-        return self.b.add(first, ir.Constant(first.type, [i * distances[self.last] for i in order]))
+        steps = [i * distances[self.last] for i in self.order(width)]
+        return self.b.add(first, ir.Constant(first.type, steps))
+
+    def _rare_select(self, x: Node, env: dict[Node, Value], at: Coordinates, width: int) -> Value:
+        b = self.b
+        condition, rare, other = x.args
+        result = b.variable(env[other])
+        with b.if_then(b.any(env[condition])):
+            (value,) = self.evaluate([rare], dict(env), at, width)
+            b.store(b.select(env[condition], value, env[other]), result)
+        return b.load(result, typ=env[other].type)
 
     def evaluate(
         self, roots: Sequence[Node], env: dict[Node, Value], at: Coordinates, width: int
     ) -> list[Value]:
         """Adds `roots`, and all that they need, to `env`. All of them have `width` lanes."""
-        for x in nodes.walk(roots, env):
+        for x in always_computed(roots, env):
             if x in env:
                 continue
             if x.op == "input":
@@ -173,25 +203,32 @@ class Item:
                 env[x] = splat(self.length, x.dtype, width)
             elif x.op == "field":
                 env[x] = env[x.args[0]]
+            elif is_rare(x):
+                env[x] = self._rare_select(x, env, at, width)
             else:
                 env[x] = self.b.compute(x, [env[arg] for arg in x.args], width)
         return [env[root] for root in roots]
 
     def scalars_of(self, roots: Sequence[Node], known: Sequence[Node] = ()) -> list[Node]:
         """The scalars that a sweep for `roots` reads."""
-        stops = {*known, *(x for x in self.graph.nodes if not x.is_row)}
-        return [x for x in nodes.walk(roots, stops) if not x.is_row and not x.is_constant]
+        reached = nodes.walk(roots, known, lambda x: x.args if x.is_row else ())
+        return [x for x in reached if not x.is_row and not x.is_constant]
 
     @contextlib.contextmanager
     def nested(self, dims: Sequence[int]) -> Iterator[Coordinates]:
         with contextlib.ExitStack() as loops:
             yield {d: loops.enter_context(self.b.loop(0, self.extents[d])) for d in dims}
 
-    def along_last(self, at: Coordinates, visit: Callable[[Coordinates, int], None]) -> None:
-        """Whole vectors, then the tail as the same code on a narrower vector, with no masks."""
+    def along_last(
+        self, at: Coordinates, visit: Callable[[Coordinates, int], None], stride: int = 1
+    ) -> None:
+        """Whole vectors, then the tail as the same code on a narrower vector, with no masks.
+
+        It visits every `stride`-th vector.
+        """
         whole, tail = divmod(self.extents[self.last], self.lanes)
         if whole:
-            with self.b.loop(0, whole * self.lanes, self.lanes) as j:
+            with self.b.loop(0, whole * self.lanes, self.lanes * stride) as j:
                 visit(at | {self.last: j}, self.lanes)
         if tail:
             visit(at | {self.last: index(whole * self.lanes)}, tail)

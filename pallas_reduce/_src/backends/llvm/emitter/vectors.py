@@ -15,6 +15,7 @@ from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import instruction
 from pallas_reduce._src.backends.llvm import functions, operations
 from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT32, UINT32
+from pallas_reduce._src.ir import float8, nodes
 from pallas_reduce._src.ir.nodes import Node
 
 Value = Any  # An `ir.Value`, but llvmlite has no type information.
@@ -81,6 +82,16 @@ class Builder(ir.IRBuilder):
         slot.align = 64
         return slot
 
+    def variable(self, start: Value) -> Value:
+        slot = self.reserve(start.type)
+        self.store(start, slot)
+        return slot
+
+    def any(self, mask: Value) -> Value:
+        """Whether some lane is true."""
+        bits = ir.IntType(mask.type.count)
+        return self.icmp_unsigned("!=", self.bitcast(mask, bits), bits(0))
+
     def at(self, base: Value, offset: Value | int, size: int = 1) -> Value:
         return self.gep(base, [index(offset)], source_etype=ir.IntType(8 * size))
 
@@ -119,14 +130,25 @@ class Builder(ir.IRBuilder):
     def _as(self, cast: str, x: Value, dtype: np.dtype) -> Value:
         return getattr(self, cast)(x, ir.VectorType(element_type(dtype), x.type.count))
 
+    def _saturated(self, x: Value, source: np.dtype, target: np.dtype) -> Value:
+        """Floats as integers, with 0 for NaN. LLVM's own `fptosi.sat` works lane by lane."""
+        width = x.type.count
+        limits = np.iinfo(target)
+        whole = self._as("fptosi" if target.kind == "i" else "fptoui", x, target)
+        for test, bound, limit in (
+            ("<=", limits.min, limits.min),
+            (">=", limits.max + 1, limits.max),
+        ):
+            is_beyond = self.fcmp_ordered(test, x, splat(float(bound), source, width))
+            whole = self.select(is_beyond, splat(limit, target, width), whole)
+        return self.select(self.fcmp_unordered("uno", x, x), splat(0, target, width), whole)
+
     def convert(self, x: Value, source: np.dtype, target: np.dtype) -> Value:
         wider = target.itemsize > source.itemsize or source == BOOL
         if source.kind == "f" and target.kind == "f":
             return self._as("fpext" if wider else "fptrunc", x, target)
         if source.kind == "f":
-            result = ir.VectorType(element_type(target), x.type.count)
-            name = f"llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat"
-            return self.external(f"{name}.{_mangled(result)}.{_mangled(x.type)}", result, [x])
+            return self._saturated(x, source, target)
         if target.kind == "f":
             return self._as("sitofp" if source.kind == "i" else "uitofp", x, target)
         return self._as(("sext" if source.kind == "i" else "zext") if wider else "trunc", x, target)
@@ -143,6 +165,8 @@ class Builder(ir.IRBuilder):
         return self.or_(rounded, self._as("sext", self.fcmp_unordered("uno", x, x), UINT32))
 
     def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
+        if dtype in float8.DTYPES:
+            return self._as("trunc", self._formula(*float8.encoder(dtype), x), dtype)
         if dtype != BFLOAT16:
             return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
         top = self.lshr(self._bfloat16_on_top(x), splat(16, UINT32, x.type.count))
@@ -151,6 +175,8 @@ class Builder(ir.IRBuilder):
     def _from_memory(self, x: Value, dtype: np.dtype) -> Value:
         if dtype == BOOL:
             return self.icmp_unsigned("!=", x, splat(0, np.dtype("u1"), x.type.count))
+        if dtype in float8.DTYPES:
+            return self._formula(*float8.decoder(dtype), self._as("zext", x, UINT32))
         if dtype == BFLOAT16:
             bits = self.shl(self._as("zext", x, UINT32), splat(16, UINT32, x.type.count))
             return self._as("bitcast", bits, FLOAT32)
@@ -256,6 +282,13 @@ class Builder(ir.IRBuilder):
         if op in operations.C_LIBRARY:
             return self._per_lane(op, dtype, args)
         raise NotImplementedError(f"The llvm back end has no '{op}' of {dtype.name} values.")
+
+    def _formula(self, argument: Node, result: Node, x: Value) -> Value:
+        env = {argument: x}
+        for step in nodes.walk([result], env):
+            if step not in env:
+                env[step] = self.compute(step, [env[arg] for arg in step.args], x.type.count)
+        return env[result]
 
     def compute(self, x: Node, args: Sequence[Value], width: int, *, fuses: bool = False) -> Value:
         match x.op:

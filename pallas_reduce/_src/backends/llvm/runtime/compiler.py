@@ -55,7 +55,7 @@ def target_machine(
 def build(kernel: CpuKernel) -> ir.Module:
     module = ir.Module()
     operands = len(kernel.problem.operands) + 1
-    results = len(kernel.problem.results) + 1
+    results = len(set(kernel.problem.owners)) + 1
     handler.define_handler(module, define_chunk(module, kernel), operands, results)
     return module
 

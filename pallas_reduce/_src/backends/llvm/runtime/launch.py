@@ -23,8 +23,13 @@ def launch(kernel: CpuKernel, operands: Sequence[Array]) -> list[Array]:
     workers = min(kernel.chunks, cores())
     # As pairs of 32-bit words, since JAX may be without 64-bit types.
     sizes = np.array(list(kernel.sizes(workers).values()), np.int64).view(np.int32)
-    types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.buffers]
+    owners = kernel.problem.owners
+    written = list(dict.fromkeys(owners))
+    types = [
+        jax.ShapeDtypeStruct(kernel.buffers[j].shape, kernel.buffers[j].dtype) for j in written
+    ]
     scratch = jax.ShapeDtypeStruct((workers * kernel.scratch_bytes,), np.uint8)
-    aliases = {i + 1: j for i, j in kernel.problem.in_place.items()}
+    aliases = {i + 1: written.index(j) for i, j in kernel.problem.in_place.items()}
     call = jax.ffi.ffi_call(registry.TARGET, [*types, scratch], input_output_aliases=aliases)
-    return list(call(sizes, *operands, **registry.attributes_of(kernel)))[:-1]
+    results = call(sizes, *operands, **registry.attributes_of(kernel))
+    return [results[written.index(j)] for j in owners]

@@ -5,17 +5,18 @@ from __future__ import annotations
 import copy
 import enum
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.mosaic.emitter import instructions, odd_rows, words
+from pallas_reduce._src.backends.mosaic.emitter import float8, instructions, odd_rows, words
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Thread, Tile, VectorPlace
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
-from pallas_reduce._src.backends.mosaic.emitter.values import Value, convert
+from pallas_reduce._src.backends.mosaic.emitter.values import Value, apply, convert
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
-from pallas_reduce._src.plan.problem import Shape, strides
+from pallas_reduce._src.ir.float8 import DTYPES as FLOAT8
+from pallas_reduce._src.plan.problem import Access, Shape, strides
 
 # A tile's words, by the distance from the bundle's first row, and then by place.
 Packets = dict[int, list[Words]]
@@ -34,7 +35,8 @@ class GlobalArray:
     """An array as one thread sees it.
 
     `shape` has the problem's rank. If `layer` is given, the array holds several layers of that
-    shape, `layer_stride` elements apart, and the thread uses that one.
+    shape, `layer_stride` elements apart, and the thread uses that one. If `packed` is given, the
+    thread uses that part of the array.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class GlobalArray:
         is_row: bool,
         layer: Value | None = None,
         layer_stride: int = 0,
+        packed: Access | None = None,
     ) -> None:
         kernel = thread.kernel
         problem = thread.kernel.problem
@@ -54,9 +57,12 @@ class GlobalArray:
         self.address = address
         self.dtype = dtype
         self.bits = dtypes.bits(dtype)
-        self.strides = strides(shape)
+        self.strides = problem.strides_of(packed) if packed else strides(shape)
+        self.step = packed.part.step if packed and packed.part else 1
         self.layer_stride = layer_stride
         self.start = thread.index(0) if layer is None else layer * layer_stride
+        if packed:
+            self.start += problem.start_of(packed)
         self.runs: list[tuple[int, int]] = []  # (size, stride) along the row, innermost first.
         for d in reversed(problem.axes if is_row else ()):
             if self.runs and self.strides[d] == operator.mul(*self.runs[-1]):
@@ -142,11 +148,25 @@ class GlobalArray:
             packets.append(words.join(parts, self.bits))
         return packets
 
+    def _element(self, packet: Words, i: int) -> Value:
+        if self.dtype not in FLOAT8:
+            return words.element(packet, i, self.dtype)
+        return float8.element(
+            packet, i, self.dtype, has_instructions=self.thread.kernel.converts_float8
+        )
+
+    def _pack(self, elements: Sequence[Value]) -> Words:
+        if self.dtype not in FLOAT8:
+            return words.pack(elements, self.dtype)
+        return float8.pack(
+            elements, self.dtype, has_instructions=self.thread.kernel.converts_float8
+        )
+
     def unpack(self, packets: Packets) -> list[list[Value]]:
         """For each row of the bundle, its elements in the tile."""
         kernel = self.thread.kernel
         found = {
-            (distance, place, i): words.element(packet, i, self.dtype)
+            (distance, place, i): self._element(packet, i)
             for distance, tile in packets.items()
             for place, packet in enumerate(tile)
             for i in range(self.width)
@@ -156,10 +176,28 @@ class GlobalArray:
             for row in range(len(kernel.bundled_rows))
         ]
 
+    def _store_groups(self, rows: Rows, tile: Tile, cells: Mapping[Cell, Value]) -> None:
+        """One value of each group, from the first thread that holds some of it."""
+        vector = self.thread.kernel.vector
+        lanes = max(self.step // vector, 1)
+        firsts = range(0, vector, self.step)
+        leads = rows.exist & apply("eq", self.thread.in_block % lanes, 0)
+        for distance in self.distances:
+            for u, place in enumerate(tile.places):
+                start = self.row_start(rows) + place.base // lanes * len(firsts)
+                address = self.at(start, distance + place.offset // lanes * len(firsts))
+                packet = self._pack([cells[distance, u, i] for i in firsts])
+                instructions.store(
+                    address, len(firsts) * self.bits // 8, packet, leads & place.inside
+                )
+
     def store(self, rows: Rows, tile: Tile, cells: Mapping[Cell, Value]) -> None:
+        if self.step > 1:
+            self._store_groups(rows, tile, cells)
+            return
         for distance in self.distances:
             packets = [
-                words.pack([cells[distance, place, i] for i in range(self.width)], self.dtype)
+                self._pack([cells[distance, place, i] for i in range(self.width)])
                 for place in range(len(tile.places))
             ]
             if self.mode is Mode.ODD:

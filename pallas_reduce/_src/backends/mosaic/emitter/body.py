@@ -20,8 +20,8 @@ from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Span, Thre
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.sums import Accumulators, Sums
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
-from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
+from pallas_reduce._src.ir import monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.problem import strides
 
@@ -46,7 +46,14 @@ class _Body:
         self.thread = Thread(kernel)
         self.graph = self.problem.graph
         self.operands = {
-            x.node: GlobalArray(self.thread, address, x.shape, x.dtype, is_row=x.is_row)
+            x.node: GlobalArray(
+                self.thread,
+                address,
+                x.shape,
+                x.dtype,
+                is_row=x.is_row,
+                packed=x if x.part else None,
+            )
             for x, address in zip(self.problem.operands, addresses, strict=False)
         }
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
@@ -71,9 +78,11 @@ class _Body:
         elif kernel.finish is Finish.STORE_PER_PIECE:
             layer = thread.piece
             stride = strides(shape)[self.problem.axes[-1]]
-        is_row = self.graph.outputs[i].is_row
+        y = self.problem.results[i]
+        if y.part:
+            return GlobalArray(thread, address, y.shape, y.dtype, is_row=y.is_row, packed=y)
         return GlobalArray(
-            thread, address, shape, buffer.dtype, is_row=is_row, layer=layer, layer_stride=stride
+            thread, address, shape, buffer.dtype, is_row=y.is_row, layer=layer, layer_stride=stride
         )
 
     def emit(self) -> None:
@@ -108,7 +117,7 @@ class _Body:
         self, number: Value, stager: staging.Stager, accumulators: Accumulators, sums: Sums
     ) -> list[Value]:
         thread = self.thread
-        rows = self.thread.rows(number)
+        rows = thread.rows(number)
         scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
         for x, array in self.operands.items():
             if not x.is_row:
@@ -116,22 +125,57 @@ class _Body:
                 for env, elements in zip(scalars, found, strict=True):
                     env[x] = elements[:1]
         step = _Step(rows, stager.span, stager.fetch(number, rows), scalars)
+        exchanges = self.kernel.exchanges
         for k, stage in enumerate(self.graph.stages):
-            half = (number * len(self.graph.stages) + k) % 2
-            states = exchange.all_reduce(thread, self.shared, half, stage, self._fold(step, stage))
-            fields = [field for fold in stage for field in monoids.fields(fold)]
-            for env, state in zip(scalars, states, strict=True):
-                env.update((field, [x]) for field, x in zip(fields, state, strict=True))
+            turn = number * sum(exchanges) + sum(exchanges[:k])
+            if stage[0].op == "cutoff":
+                self._search(step, stage[0], turn)
+            else:
+                self._reduce(step, stage, turn)
+        before = list(sums.values())
 
-        def write() -> list[Value]:
-            real = dataclasses.replace(step, rows=Rows(rows.coordinates, values.TRUE))
+        def write(exist: Value) -> list[Value]:
+            real = dataclasses.replace(step, rows=Rows(rows.coordinates, exist))
             self._write_rows(real, accumulators, sums)
             self._write_scalars(real)
             return list(sums.values())
 
+        if self.graph.largest_group > self.kernel.vector and self.kernel.threads < WARP:
+            # Groups are folded by shuffles, which all teams of a warp must reach together.
+            after = write(rows.exist)
+            return [values.select(rows.exist, *pair) for pair in zip(after, before, strict=True)]
         # Teams with no row skip the stores. That cannot deadlock: no barrier follows, and only
         # whole warps shuffle here.
-        return values.update_if(rows.exist, write, list(sums.values()))
+        return values.update_if(rows.exist, lambda: write(values.TRUE), before)
+
+    def _reduce(self, step: _Step, stage: Sequence[Node], turn: Value) -> None:
+        """Adds a stage's states to the step's scalars. `turn` counts the team's exchanges."""
+        half = turn % 2
+        states = exchange.all_reduce(self.thread, self.shared, half, stage, self._fold(step, stage))
+        fields = [field for fold in stage for field in monoids.fields(fold)]
+        for env, state in zip(step.scalars, states, strict=True):
+            env.update((field, [x]) for field, x in zip(fields, state, strict=True))
+
+    def _search(self, step: _Step, cutoff: Node, turn: Value) -> None:
+        search = selection.Search(cutoff, SEARCH_DIGITS)
+        self._hoist_scalars(step, cutoff.args)
+
+        def one_round(number: Value, places: list[Value]) -> list[Value]:
+            scalars = [
+                env | {search.place: [place], search.round: [number]}
+                for env, place in zip(step.scalars, places, strict=True)
+            ]
+            self._reduce(dataclasses.replace(step, scalars=scalars), search.folds, turn + number)
+            return [evaluate.evaluate([search.next_place], env)[0][0] for env in scalars]
+
+        zeros = [values.constant(0, search.place.dtype)] * len(step.scalars)
+        for env, place in zip(
+            step.scalars, values.loop(search.rounds, one_round, zeros), strict=True
+        ):
+            (env[cutoff],) = evaluate.evaluate([search.result], {search.place: [place]})
+
+    def _evaluate(self, roots: Sequence[Node], env: Environment, size: int) -> list[list[Value]]:
+        return evaluate.evaluate(roots, env, size, vector=self.kernel.run)
 
     def _hoist_scalars(self, step: _Step, roots: Sequence[Node]) -> None:
         for env in step.scalars:
@@ -161,7 +205,7 @@ class _Body:
             size = len(tile.places) * self.kernel.run
             merged = []
             for row, env in enumerate(self._environments(step, tile, roots)):
-                state = [value for (value,) in evaluate.evaluate(roots, env, size)]
+                state = [value for (value,) in self._evaluate(roots, env, size)]
                 before = carried[row * len(roots) : (row + 1) * len(roots)]
                 merged += state if is_alone else evaluate.merge(stage, [before, state])
             return merged
@@ -179,7 +223,7 @@ class _Body:
             size = len(tile.places) * self.kernel.run
             found: dict[int, dict[Cell, list[Value]]] = {i: {} for i in which}
             for row, env in enumerate(self._environments(step, tile, roots)):
-                for i, elements in zip(which, evaluate.evaluate(roots, env, size), strict=True):
+                for i, elements in zip(which, self._evaluate(roots, env, size), strict=True):
                     cells = self.results[i].cells(row, tile)
                     for cell, x in zip(cells, evaluate.broadcast(elements, size), strict=True):
                         found[i].setdefault(cell, []).append(x)

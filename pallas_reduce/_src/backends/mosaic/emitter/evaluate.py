@@ -36,12 +36,30 @@ def broadcast(elements: list[Value], size: int) -> list[Value]:
     return elements * size if len(elements) == 1 else elements
 
 
+def _fold_groups(group: nodes.Group, elements: list[Value], vector: int) -> list[Value]:
+    """A group is part of one vector, or the vectors of some adjacent lanes."""
+    combine = functools.partial(values.apply, group.combine)
+    own = min(group.size, vector)
+    folded = []
+    for at in range(0, len(elements), own):
+        total = functools.reduce(combine, map(values.rounded, elements[at : at + own]))
+        for bit in range((group.size // own).bit_length() - 1):
+            total = combine(total, words.butterfly(total, 1 << bit))
+        folded += [total] * own
+    return folded
+
+
 def evaluate(
-    roots: Sequence[Node], env: Environment, size: int = 1, masks: Sequence[int] = ()
+    roots: Sequence[Node],
+    env: Environment,
+    size: int = 1,
+    masks: Sequence[int] = (),
+    vector: int = 1,
 ) -> list[list[Value]]:
     """Adds `roots`, and all that they need, to `env`.
 
     A fold covers this thread's `size` elements, and then those of the lanes that `masks` reach.
+    Each `vector` of the elements are neighbours.
     """
     for x in nodes.walk(roots, env):
         if x in env:
@@ -58,6 +76,8 @@ def evaluate(
             for mask in masks:
                 total = combine(total, words.butterfly(total, mask))
             env[x] = [total]
+        elif x.op == "group":
+            env[x] = _fold_groups(x.param, broadcast(args[0], size), vector)
         else:
             columns = zip(*(broadcast(arg, size if x.is_row else 1) for arg in args), strict=True)
             env[x] = [_elementwise(x, *column) for column in columns]

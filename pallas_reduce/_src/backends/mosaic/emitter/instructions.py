@@ -151,6 +151,19 @@ def round_pair(low: Value, high: Value, name: str) -> Value:
     return ptx(f"cvt.rn.{name}x2.f32 $0, $1, $2;", [high, low], [UINT32], pure=True)[0]
 
 
+def round_four(elements: Sequence[Value], name: str) -> Value:
+    """Four float32 values as one word of "e4m3" or "e5m2". What is too large saturates."""
+    convert = f"cvt.rn.satfinite.{name}x2.f32"
+    text = f"{{.reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}};}}"
+    return ptx(text, elements, [UINT32], pure=True)[0]
+
+
+def widen_pair(word: Value, name: str) -> Value:
+    """The two lowest bytes of a word of "e4m3" or "e5m2", as one word of float16."""
+    text = f"{{.reg .b16 a; cvt.u16.u32 a, $1; cvt.rn.f16x2.{name}x2 $0, a;}}"
+    return ptx(text, [word], [UINT32], pure=True)[0]
+
+
 def block_barrier() -> None:
     gpu.barrier()
 

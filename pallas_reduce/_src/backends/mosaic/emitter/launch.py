@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,22 @@ from pallas_reduce._src.backends.mosaic.emitter import body, instructions
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.plan.plan import Buffer
 
+T = TypeVar("T")
 _WARPGROUP = 128
+
+
+def _with_own_buffers(kernel: GpuKernel) -> list[int]:
+    """The results that lie neither in an operand nor in the array of an earlier result."""
+    problem = kernel.problem
+    return [j for j in dict.fromkeys(problem.owners) if j not in problem.in_place.values()]
+
+
+def _for_each_result(
+    kernel: GpuKernel, own: Sequence[T], operands: Sequence[T] | Mapping[int, T]
+) -> list[T]:
+    found = dict(zip(_with_own_buffers(kernel), own, strict=True))
+    found.update((j, operands[i]) for i, j in kernel.problem.in_place.items())
+    return [found[j] for j in kernel.problem.owners]
 
 
 def _pallas_call(
@@ -30,9 +46,9 @@ def _pallas_call(
         *arrays, shared = refs
         pairs = zip(arrays, written, strict=True)
         addresses = [instructions.global_address(ref, written=w) for ref, w in pairs]
-        for i, j in kernel.problem.in_place.items():
-            addresses.insert(len(kernel.problem.operands) + j, addresses[i])
-        body.emit(kernel, addresses, instructions.shared_address(shared))
+        count = len(kernel.problem.operands)
+        results = _for_each_result(kernel, addresses[count:], addresses)
+        body.emit(kernel, [*addresses[:count], *results], instructions.shared_address(shared))
 
     def block(*refs: object) -> None:
         per_thread(*refs)
@@ -75,9 +91,7 @@ def launch(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
         return _launch_with_atomics(kernel, operands)
     in_place = kernel.problem.in_place
     refs = {i: jax.new_ref(operands[i]) for i in in_place}
-    fresh = [buffer for j, buffer in enumerate(kernel.buffers) if j not in in_place.values()]
+    fresh = [kernel.buffers[j] for j in _with_own_buffers(kernel)]
     call = _pallas_call(kernel, [i in refs for i in range(len(operands))], fresh)
     results = list(call(*(refs.get(i, x) for i, x in enumerate(operands))))
-    for i, j in in_place.items():
-        results.insert(j, jax.freeze(refs[i]))
-    return results
+    return _for_each_result(kernel, results, {i: jax.freeze(ref) for i, ref in refs.items()})

@@ -9,6 +9,7 @@ from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.mosaic.planner import teams
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel, Staging
 from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
+from pallas_reduce._src.ir import float8
 from pallas_reduce._src.plan.hardware import KIB, Gpu
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Access, cdiv
@@ -108,6 +109,15 @@ def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:
 
 
 def configure(request: Request) -> GpuKernel | Split:
+    found = _laid_out(request)
+    arrays = (*request.problem.operands, *request.problem.results)
+    if isinstance(found, Split) or not any(x.dtype in float8.DTYPES for x in arrays):
+        return found
+    assert request.gpu
+    return dataclasses.replace(found, converts_float8=request.gpu.compute_capability >= (8, 9))
+
+
+def _laid_out(request: Request) -> GpuKernel | Split:
     assert request.gpu
     if request.split:
         return _phase(request, request.gpu, request.split.piece_length)

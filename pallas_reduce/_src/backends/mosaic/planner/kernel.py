@@ -12,12 +12,15 @@ from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.gpu_buffers import result_buffers
 from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, Team, row_sum
 from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir.selection import Search
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, cdiv, with_ones
 
 WARP = 32
 # Accumulators cross a block's warps this many 32-bit words per thread at a time.
 FOLD_WORDS = 16
+# The bits that a round of a search finds. Two halve the barriers, and cost no more instructions.
+SEARCH_DIGITS = 2
 
 
 class Schedule(enum.StrEnum):
@@ -60,6 +63,7 @@ class GpuKernel:
       piece: the length of the pieces that a row is cut into, or 0 for none.
       parts: how many teams share the looped dimensions, each adding up its own partial sum.
       prefetch: how many rows ahead a looping team copies into shared memory.
+      converts_float8: whether it may use the instructions for 8-bit floats.
     """
 
     problem: Problem
@@ -75,6 +79,7 @@ class GpuKernel:
     parts: int = 1
     prefetch: int = 0
     finish: Finish = Finish.STORE
+    converts_float8: bool = False
 
     @property
     def block_threads(self) -> int:
@@ -194,11 +199,20 @@ class GpuKernel:
         return sum(map(self.slot_bytes, self.staged)) * self.vectors * self.block_threads
 
     @property
+    def exchanges(self) -> list[int]:
+        """For each stage, how often the team folds its row and exchanges the states."""
+        firsts = (stage[0] for stage in self.problem.graph.stages)
+        return [Search(x, SEARCH_DIGITS).rounds if x.op == "cutoff" else 1 for x in firsts]
+
+    @property
     def state_words(self) -> int:
         """The 32-bit words that a team exchanges in its largest stage."""
+        graph = self.problem.graph
+        stages = [stage for stage in graph.stages if stage[0].op == "fold"]
+        stages += [Search(x, SEARCH_DIGITS).folds for x in graph.searches]
         words = (
             sum(cdiv(x.dtype.itemsize, 4) for fold in stage for x in monoids.fields(fold))
-            for stage in self.problem.graph.stages
+            for stage in stages
         )
         return max(words, default=0) * math.prod(self.bundle)
 
@@ -249,7 +263,8 @@ class GpuKernel:
 
     @property
     def reads(self) -> int:
-        return len(self.problem.graph.sweeps) if self.is_streaming else 1
+        further_rounds = sum(self.exchanges) - len(self.exchanges)
+        return len(self.problem.graph.sweeps) + further_rounds if self.is_streaming else 1
 
     @property
     def schedule(self) -> Schedule:

@@ -52,6 +52,8 @@ def _row_vector(problem: Problem) -> int:
     bits = _narrowest_bits(problem)
     widest = 8 * T.vector_bytes // bits
     aligned = math.gcd(problem.shape[-1], widest)
+    if (group := problem.graph.largest_group) > 1:  # It must lie in the vectors of one warp.
+        return max(aligned, group // WARP)
     can_realign = problem.has_contiguous_rows and problem.length >= T.realigned_length and bits >= 8
     return widest if can_realign and (len(problem.axes) == 1 or aligned * 4 <= widest) else aligned
 
@@ -74,10 +76,22 @@ def _dot_bundle(problem: Problem) -> tuple[int, ...]:
     return tuple(bundle)
 
 
+def _parts(problem: Problem) -> int:
+    """The most parts of one array that a thread holds side by side."""
+    return max((x.part.count for x in problem.operands if x.part and x.is_row), default=1)
+
+
+def _has_many_operations(problem: Problem) -> bool:
+    return sum(x.is_row for x in problem.graph.nodes) > T.many_operations * _parts(problem)
+
+
 def _tile_vectors(problem: Problem, vector: int) -> int:
     """How many vectors a thread should fold at once."""
     sums = _sums(problem)
     values = min(T.values_when_summing, T.sum_registers // 2 // sums) if sums else T.values
+    values //= _parts(problem)
+    if _has_many_operations(problem):
+        values = min(values, T.values_with_many_operations)
     fewest = 2 if problem.is_sum_of_products else 1
     return min(max(values // vector, fewest), T.tile_vectors)
 
@@ -89,6 +103,7 @@ def _wanted_threads(problem: Problem, vector: int, vectors: int) -> int:
     threads = next_power_of_two(cdiv(vectors, max(int(share * T.stretch), 1)))
     lanes = T.lanes if any(y.is_row for y in problem.results) else T.lanes_when_reading
     threads = max(threads, min(lanes, next_power_of_two(vectors + 1) // 2))
+    threads = max(threads, problem.graph.largest_group // vector)
     return max(threads, WARP) if problem.length % vector else threads
 
 
@@ -148,7 +163,10 @@ def _blocks(
         return _Blocks(summing_block(problem, vector) if _sums(problem) else T.block)
     if _sums(problem):
         return _summing_blocks(problem, gpu, vector, threads, inner)
-    return (_holding_blocks if problem.graph.reread else _reading_blocks)(problem, gpu, inner)
+    blocks = (_holding_blocks if problem.graph.reread else _reading_blocks)(problem, gpu, inner)
+    if blocks and _has_many_operations(problem):  # A smaller block would take more registers.
+        return _Blocks(T.largest_block, blocks.cluster)
+    return blocks
 
 
 def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
@@ -246,12 +264,14 @@ def reshaped(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
         span = new.threads * new.unroll * new.run
         new = dataclasses.replace(new, piece=span if problem.length > span else 0)
     sums = _sums(problem)
+    group = problem.graph.largest_group
     values = new.vectors * new.vector
     too_narrow = new.vector * _narrowest_bits(problem) < 8
     too_many = (new.threads * new.cluster - 1) * new.run >= 2 * problem.length
     for is_wrong, cause in (
         (new.vector > team.vector or too_narrow, "the vector does not suit the operands"),
         (new.threads * new.inner > T.largest_block or too_many, "it has too many threads"),
+        (group > min(new.threads, WARP) * new.vector, "a group does not fit a warp"),
         (new.is_odd and new.threads < WARP, "an odd row needs a whole warp"),
         (new.cluster > min(gpu.cluster, new.threads), "the cluster is too large"),
         (new.cluster > 1 and not problem.graph.stages, "a cluster has nothing to exchange"),

@@ -23,6 +23,10 @@ class Thresholds:
     # step a small share of the work. Sums over rows take registers, and leave room for fewer.
     values: int = 32
     values_when_summing: int = 16
+    # A row with more operations than this, as a hash has, keeps the arithmetic units busy with
+    # fewer values, and would spill with more.
+    many_operations: int = 120
+    values_with_many_operations: int = 8
     # A dot product does so little per value that its cross-thread step needs more to hide behind.
     values_in_dot: int = 128
     # A team takes this much more per thread before it doubles, so 2**k + 1 wastes few threads.

@@ -1,0 +1,57 @@
+"""The running totals of a stage's folds, in vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pallas_reduce._src.backends.llvm.emitter.item import Item
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, Value
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir.nodes import Node
+
+# A lane adds this many terms before they join its total, which bounds the rounding error.
+_BLOCK = 64
+
+
+class Totals:
+    def __init__(self, item: Item, stage: Sequence[Node]) -> None:
+        self.item = item
+        self.stage = stage
+        b = item.b
+        self.starts = {x: item.identity(x.param, x.dtype, item.lanes) for x in stage}
+        self.partials = {x: b.variable(start) for x, start in self.starts.items()}
+        is_long = item.size > 2 * _BLOCK * min(item.lanes, item.extents[item.last])
+        blocked = [x for x in stage if is_long and x.param is monoids.SUM and x.dtype.kind == "f"]
+        self.blocks = {x: b.variable(self.starts[x]) for x in blocked}
+        self.steps = b.variable(INDEX(0))
+
+    def _add(self, slot: Value, x: Node, term: Value) -> Value:
+        b = self.item.b
+        total = self.item.combine(x.param, x.dtype, b.load(slot, typ=term.type), term)
+        b.store(total, slot)
+        return total
+
+    def add(self, terms: Sequence[Value]) -> None:
+        """One vector for each fold."""
+        item = self.item
+        b = item.b
+        for x, term in zip(self.stage, terms, strict=True):
+            self._add(self.partials[x], x, item.padded(x.param, term, x.dtype, item.lanes))
+        if not self.blocks:
+            return
+        count = b.add(b.load(self.steps, typ=INDEX), INDEX(1))
+        b.store(count, self.steps)
+        is_full = b.icmp_unsigned("==", b.urem(count, INDEX(_BLOCK)), INDEX(0))
+        with b.if_then(is_full, likely=False):
+            for x, slot in self.blocks.items():
+                self._add(slot, x, b.load(self.partials[x], typ=self.starts[x].type))
+                b.store(self.starts[x], self.partials[x])
+
+    def finish(self) -> dict[Node, Value]:
+        """Each fold's result, in one lane."""
+        results = {}
+        for x in self.stage:
+            lanes = self.item.b.load(self.partials[x], typ=self.starts[x].type)
+            lanes = self._add(self.blocks[x], x, lanes) if x in self.blocks else lanes
+            results[x] = self.item.across_lanes(x.param, lanes, x.dtype)
+        return results

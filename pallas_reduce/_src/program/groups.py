@@ -1,0 +1,68 @@
+"""Folds over groups of neighbours, and what `quantize` needs, as operations inside row programs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir.monoids import Monoid
+from pallas_reduce._src.program.fold import zero_tangent
+
+group_p = Primitive("group")
+group_p.def_abstract_eval(lambda x, **_: x.update(weak_type=False))
+
+
+def group(monoid: Monoid, x: Array, size: int) -> Array:
+    """Gives each value the `SUM` or `MAX` of the `size` neighbours that it is one of."""
+    return group_p.bind(x, monoid=monoid, size=size) if size > 1 else x
+
+
+def _group_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, monoid: Monoid, size: int
+) -> tuple[Array, Any]:
+    (x,) = primals
+    (dx,) = tangents
+    y = group(monoid, x, size)
+    if not dtypes.is_inexact(x.dtype):
+        return y, zero_tangent(y)
+    if monoid is monoids.SUM:
+        return y, group(monoid, dx, size)
+    tied = x == lax.stop_gradient(y)
+    ties = group(monoids.SUM, tied.astype(x.dtype), size)
+    return y, group(monoids.SUM, jnp.where(tied, dx, 0), size) / ties
+
+
+ad.primitive_jvps[group_p] = _group_jvp
+ad.primitive_transposes[group_p] = lambda cotangent, _, **params: [
+    group_p.bind(ad.instantiate_zeros(cotangent), **params)
+]
+
+per_group_p = Primitive("per_group")
+per_group_p.def_abstract_eval(lambda x, *, size: x.update(shape=(x.size // size,)))
+
+
+def per_group(x: Array, size: int) -> Array:
+    """One value for each group of a row that is the same within each. It has no derivative."""
+    return per_group_p.bind(x, size=size) if size > 1 else x
+
+
+# The identity. It marks what goes into `quantize`, and what comes out.
+quantized_p = Primitive("quantized")
+quantized_p.def_abstract_eval(lambda x: x)
+
+
+def refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError(
+        "quantize has no derivative: a gradient in 8 bits would underflow to zero. Put"
+        " jax.custom_vjp around the quantized product, or pass jax.lax.stop_gradient(x)."
+    )
+
+
+ad.primitive_jvps[quantized_p] = refuse_derivative
