@@ -96,13 +96,14 @@ def main() -> int:
     status = 0
     if args.mode == "static":
         os.environ["JAX_PLATFORMS"] = "cpu"
-        from benchmarks import heads, language, programs, static
+        from benchmarks import decoding, heads, language, programs, static
 
         tables = (
             static.print_counts,
             programs.print_bytes,
             heads.print_counts,
             language.print_counts,
+            decoding.print_counts,
         )
         verdicts = [table([args.only]) for table in tables]
         return 0 if all(verdicts) else 1
@@ -119,11 +120,12 @@ def main() -> int:
             shared_gpu | _WARM_ALLOCATOR | dict(os.environ),
         )
     if args.mode == "programs":
-        from benchmarks import heads, language, programs
+        from benchmarks import decoding, heads, language, programs
 
         programs.print_times(args.only, args.seconds)
         heads.print_times(args.only, args.seconds)
         language.print_times(args.only, args.seconds)
+        decoding.print_times(args.only, args.seconds)
         return 0
     if args.mode == "timed":
         status = _timed(args, saved)

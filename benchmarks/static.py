@@ -65,7 +65,6 @@ def cases() -> Iterator[Case]:
         yield from (rows(op, length, budget="bytes") for length in (32000, 128256))
     yield Case("sum", (1, 2**28), backward=False, budget="bytes")
     yield Case("sum", (32768, 4096), axis=0, backward=False, budget="bytes")
-    yield from (Case(op, (32768, 4096), budget="bytes") for op in WORKLOADS if "gemv" in op)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +109,7 @@ def _resident_blocks(kernel: GpuKernel, report: offline.Report) -> int:
     return min(65536 // registers, shared, 2048 // threads, 32, launched)
 
 
-def _kernel_figures(kernel: GpuKernel) -> dict[str, Any]:
+def kernel_figures(kernel: GpuKernel) -> dict[str, Any]:
     problem = kernel.problem
     report = harness.report_kernel(kernel)
     role = "total" if kernel.finish is Finish.ATOMIC else "output"
@@ -150,7 +149,7 @@ def _kernel_figures(kernel: GpuKernel) -> dict[str, Any]:
 def _figures(record: Any) -> Figures:
     assert record.backend == "mosaic", record.reason
     kernels = record.plan.kernels
-    parts = [_kernel_figures(kernel) for kernel in kernels]
+    parts = [kernel_figures(kernel) for kernel in kernels]
     moved = sum(part["moved"] for part in parts)
     # The floor has only the arrays that a user sees, and no per-row statistics.
     arrays = {}

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 import pallas_reduce as pr
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, Shape, rows_of
+from benchmarks.workloads import WORKLOADS, Shape, nbytes, rows_of
 from pallas_reduce._src.plan.hardware import processor
 
 Thunk = Callable[[], Any]
@@ -28,26 +28,32 @@ _OVER_VOCABULARIES = ("entropy", "kl_divergence", "js_divergence")
 _BATCH = 6
 # A GPU moves a case in about 100 microseconds, so many calls must share one dispatch and one wait.
 _QUEUED_ON_A_GPU = 50
+# The MLP's way up in Llama 3.1 8B and its keys, and the way down in Llama 3.2 1B.
+_DECODE_SHAPES = ((14336, 4096), (1024, 4096), (2048, 8192))
 _GPU_LENGTHS = (128, 1024, 4096, 4097, 16384, 32768, 50257, 131072, 262144)
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """One call takes `layers` copies of the operands in turn, so that none is in the cache."""
+
     op: str
     shape: Shape
     dtype: str
     axis: int = -1
+    layers: int = 1
 
     def __str__(self) -> str:
         where = "" if self.axis == -1 else f" axis {self.axis}"
-        return f"{self.op} {self.dtype}{list(self.shape)}{where}"
+        layers = "" if self.layers == 1 else f" x {self.layers}"
+        return f"{self.op} {self.dtype}{list(self.shape)}{where}{layers}"
 
 
 def gpu_cases(size: int = 256 * 2**20) -> list[Case]:
     """Far larger than the L2 cache. In case time runs out, each schedule comes up first."""
 
     def rows(op: str, length: int, dtype: str = "bfloat16") -> Case:
-        return Case(op, rows_of(length, jnp.dtype(dtype), size * (4 if "int" in op else 1)), dtype)
+        return Case(op, rows_of(length, jnp.dtype(dtype), size), dtype)
 
     def columns(op: str) -> Case:
         return Case(op, (max(size // 2**21, 1), 256, 4096), "bfloat16", 1)
@@ -55,11 +61,16 @@ def gpu_cases(size: int = 256 * 2**20) -> list[Case]:
     def one_row(op: str) -> Case:
         return Case(op, (1, size), "bfloat16")
 
+    def decoding(op: str, shape: Shape) -> Case:
+        one = nbytes(WORKLOADS[op].operands(shape, -1, jnp.bfloat16))
+        return Case(op, shape, "bfloat16", layers=-(-size // one))
+
     cases = [rows("softmax", length) for length in (128, 4096, 131072, 2**20)]
     cases += [one_row("softmax"), columns("softmax")]
     cases += [rows("layer_norm", length) for length in (4096, 32768, 4097)]
     cases += [rows("cross_entropy", 131072), rows("cross_entropy", 50257)]
-    cases += [rows(op, 4096) for op in sorted(WORKLOADS, key=lambda op: "gemv" not in op)]
+    cases += [decoding(op, s) for s in _DECODE_SHAPES for op in WORKLOADS if "gemv" in op]
+    cases += [rows(op, 4096) for op in WORKLOADS if "gemv" not in op]
     cases += [rows(op, length) for length in reversed(_GPU_LENGTHS) for op in MAIN_OPS]
     cases += [case for op in MAIN_OPS for case in (columns(op), rows(op, 4096, "float32"))]
     return list(dict.fromkeys([*cases, one_row("sum")]))
@@ -116,18 +127,28 @@ class Trial:
     programs: dict[str, tuple[Callable[..., Any], Sequence[Any]]]
 
 
+def _in_turn(fn: Callable[..., Any]) -> Any:
+    once = jax.jit(fn)
+    return lambda *layers: jnp.stack([once(*operands) for operands in layers])
+
+
 def trials(case: Case) -> Iterator[Trial]:
     """The forward pass, and then forward + backward."""
     workload = WORKLOADS[case.op]
     dtype = jnp.dtype(case.dtype)
-    operands = workload.operands(case.shape, case.axis, dtype)
+    operands: list[Any] = workload.operands(case.shape, case.axis, dtype)
     ours, plain = (functools.partial(fn, case.axis) for fn in (workload.ours, workload.plain))
+    if case.layers > 1:
+        operands = [operands] * case.layers
+        ours, plain = map(_in_turn, (ours, plain))
     result = jax.eval_shape(ours, *operands)
 
     def draw(floor: int, backward: bool) -> tuple[list[Any], jax.Array]:
         """The arguments, and an array whose copy moves the floor's bytes."""
         key = jax.random.key(9)
-        args = workload.random(case.shape, case.axis, dtype)
+        args: list[Any] = workload.random(case.shape, case.axis, dtype)
+        if case.layers > 1:  # Each result of a compiled program has its own memory.
+            args = [args] * case.layers
         if backward:
             args.insert(0, jax.tree.map(lambda y: jax.random.normal(key, y.shape, y.dtype), result))
         return args, jax.random.bits(key, (floor // 8,), "uint32")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ import pallas_reduce as pr
 Parameters = dict[str, Any]
 Cache = list[tuple[Array, Array]]
 _EMBEDDING = "model.embed_tokens.weight"
+_GROUP = 32
 SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
 
@@ -39,9 +41,14 @@ def _softmax(x: Array, *, where: Array) -> Array:
     return jax.nn.softmax(x.astype("float32"), where=where).astype(x.dtype)
 
 
+def _dequantized(w: Array, scales: Array) -> Array:
+    groups = w.astype("float32").reshape(*scales.shape, -1)
+    return (groups * scales[..., None]).reshape(w.shape)
+
+
 def _gemv(w: Array, x: Array, *, scales: Array | None) -> Array:
-    y = jnp.einsum("mk,...k->...m", w.astype(x.dtype), x, preferred_element_type="float32")
-    return (y if scales is None else y * scales).astype(x.dtype)
+    w = w if scales is None else _dequantized(w, scales).astype(x.dtype)
+    return jnp.einsum("mk,...k->...m", w, x, preferred_element_type="float32").astype(x.dtype)
 
 
 def _linear_cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
@@ -66,14 +73,26 @@ def output_table(parameters: Parameters) -> Any:
     return parameters.get("lm_head.weight", parameters[_EMBEDDING])
 
 
-def quantize(parameters: Parameters) -> Parameters:
-    """Each matrix as (int8 values, one scale per row)."""
+def _embedded(table: Any, tokens: Array) -> Array:
+    if isinstance(table, tuple):
+        return _dequantized(*(part[tokens] for part in table))
+    return table[tokens]
 
-    def as_int8(w: Array) -> tuple[Array, Array]:
-        scales = jnp.maximum(pr.max(jnp.abs(w), -1).astype("float32"), 1e-30) / 127
-        return jnp.round(w / scales[:, None]).astype("int8"), scales
 
-    return {name: as_int8(w) if w.ndim == 2 else w for name, w in parameters.items()}
+def quantize(parameters: Parameters, dtype: str) -> Parameters:
+    """Each matrix as (integers, one scale for each group of a row), rounded to nearest."""
+    limits = jnp.iinfo(dtype)
+
+    @jax.jit
+    def quantized(w: Array) -> tuple[Array, Array]:
+        groups = w.astype("float32").reshape(len(w), -1, math.gcd(w.shape[1], _GROUP))
+        # The largest magnitude becomes the most negative integer, so that all of them are used.
+        extreme = jnp.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
+        scales = jnp.where(extreme == 0, 1, extreme / limits.min).astype(w.dtype)
+        values = jnp.clip(jnp.round(groups / scales), limits.min, limits.max)
+        return values.astype(dtype).reshape(w.shape), scales[..., 0]
+
+    return {name: quantized(w) if w.ndim == 2 else w for name, w in parameters.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +132,7 @@ class Llama:
         positions = start + jnp.arange(len(tokens))
         updated = []
         final = parameters["model.norm.weight"]
-        x = table[0][tokens] * table[1][tokens, None] if isinstance(table, tuple) else table[tokens]
-        x = x.astype(final.dtype)
+        x = _embedded(table, tokens).astype(final.dtype)
         for i in range(self.layers):
             prefix = f"model.layers.{i}."
             p = {
@@ -146,6 +164,10 @@ class Llama:
         return self.ops.linear_cross_entropy(
             self.hidden(parameters, tokens[:-1])[0], head.T, tokens[1:]
         ).mean()
+
+    def perplexity(self, parameters: Parameters, tokens: Array) -> Array:
+        logits = self.logits(parameters, self.hidden(parameters, tokens[:-1])[0])
+        return jnp.exp(pr.cross_entropy(logits, tokens[1:]).mean())
 
     def train(
         self, parameters: Parameters, tokens: Array, rate: float = 2e-3

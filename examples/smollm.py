@@ -21,6 +21,18 @@ from examples.llama import Llama, Parameters
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LESSON = "A fused reduction reads each row once, keeps it on chip, and writes its result once. "
+# What each format's perplexity is measured on.
+_TEXT = (
+    "The river begins as melting snow high in the mountains. In spring it runs fast and cold, and"
+    " carries stones and branches down into the valley. Farmers have lived along its banks for"
+    " thousands of years, because each flood leaves a layer of rich soil on their fields. They grow"
+    " wheat and barley near the water, and keep sheep on the hills above it. Further down, the"
+    " river passes through a city, where it is crossed by seven bridges. The oldest of them was"
+    " built of stone, and is too narrow for cars, so people walk over it on their way to market."
+    " Ships once brought salt, wine and timber up from the coast, but today most goods travel by"
+    " road or by rail. Near the sea the water slows down and spreads out into a wide marsh. Many"
+    " birds stop there in the autumn to rest and feed before they fly south for the winter."
+)
 
 
 def _models(model: Llama) -> dict[str, Llama]:
@@ -59,12 +71,22 @@ def compare(model: Llama, parameters: Parameters, tokens: Array, prompt: Array, 
         assert worst <= (0 if name.endswith("tokens") else 1e-4)
 
 
-def generate(model: Llama, parameters: Parameters, prompt: Array, count: int) -> dict[str, Array]:
-    """Samples, and returns this library's tokens for each kind of weights."""
+def formats(parameters: Parameters) -> dict[str, Parameters]:
     narrow = _cast(parameters, "bfloat16")
+    return {"bfloat16": narrow} | {kind: llama.quantize(narrow, kind) for kind in ("int8", "int4")}
+
+
+def perplexities(model: Llama, kinds: dict[str, Parameters], tokens: Array) -> dict[str, float]:
+    return {kind: float(jax.jit(model.perplexity)(w, tokens)) for kind, w in kinds.items()}
+
+
+def generate(
+    model: Llama, kinds: dict[str, Parameters], prompt: Array, count: int
+) -> dict[str, Array]:
+    """Samples, and returns this library's tokens for each kind of weights."""
     key = jax.random.key(0)
     generated = {}
-    for kind, weights in (("bfloat16", narrow), ("int8", llama.quantize(narrow))):
+    for kind, weights in kinds.items():
         for name, variant in reversed(_models(model).items()):
             compiled = (
                 jax.jit(variant.generate, static_argnums=2)
@@ -114,8 +136,10 @@ def main() -> None:
     prompt, lesson = (jnp.array(tokenizer.encode(text).ids) for text in (chat, _LESSON * 16))
 
     compare(model, parameters, lesson[:65], prompt, args.tokens)
-    for kind, tokens in generate(model, parameters, prompt, args.tokens).items():
-        print(f"{kind}: {tokenizer.decode(tokens.tolist())!r}")
+    kinds = formats(parameters)
+    scores = perplexities(model, kinds, jnp.array(tokenizer.encode(_TEXT).ids))
+    for kind, tokens in generate(model, kinds, prompt, args.tokens).items():
+        print(f"{kind}: perplexity {scores[kind]:.2f}, {tokenizer.decode(tokens.tolist())!r}")
     fine_tune(model, parameters, lesson[:257], args.steps)
 
 

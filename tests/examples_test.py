@@ -108,10 +108,14 @@ class ExampleTest(parameterized.TestCase):
     def test_the_language_model_agrees_with_plain_jax_and_learns(self):
         (model, parameters), tokens = self.tiny_llama(), jnp.arange(20) * 7 % 100
         smollm.compare(model, parameters, tokens, tokens[:4], 6)
+        kinds = smollm.formats(parameters)
         self.assertEqual(
-            {k: len(v) for k, v in smollm.generate(model, parameters, tokens[:4], 3).items()},
-            {"bfloat16": 3, "int8": 3},
+            {k: len(v) for k, v in smollm.generate(model, kinds, tokens[:4], 3).items()},
+            {"bfloat16": 3, "int8": 3, "int4": 3},
         )
+        exact = model.loss(parameters, tokens)
+        for kind, perplexity in smollm.perplexities(model, kinds, tokens).items():
+            self.assertAlmostEqual(np.log(perplexity), exact, delta=0.3 if kind == "int4" else 0.03)
         losses = smollm.fine_tune(model, parameters, tokens, 3)
         self.assertLess(losses[-1], losses[0])
 

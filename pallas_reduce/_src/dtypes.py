@@ -42,7 +42,9 @@ def is_key(dtype: np.dtype) -> bool:
 
 
 def bits(dtype: np.dtype) -> int:
-    """The width in a GPU's memory, where 4-bit integers are packed and a bool is a byte."""
+    """The width in memory, where 4-bit values are packed and a bool is a byte."""
+    if is_float(dtype):
+        return jnp.finfo(dtype).bits
     return jnp.iinfo(dtype).bits if is_integer(dtype) else 8 * dtype.itemsize
 
 

@@ -32,10 +32,12 @@ def map_rows(
     axis_name: AxisName = None,
     drop_axes: bool = False,
     finish: Finish | None = None,
+    has_tables: bool = False,
 ) -> Any:
     """Maps `fn` over rows, as one call. `fn` gets operands as they are, and None for None.
 
     Results have the operands' rank, except that `drop_axes` drops `axes` from 0-d results of `fn`.
+    `bind` describes `has_tables`.
     """
     is_present = [x is not None for x in operands]
     arrays = [x for x in operands if x is not None]
@@ -46,7 +48,14 @@ def map_rows(
 
     traced = trace_rows(name, with_gaps, arrays, list(map(rows.as_seen, arrays)), rows, finish)
     backend = config.current_backend()
-    results = bind(traced.program, traced.operands, axes, backend=backend, across=rows.across)
+    results = bind(
+        traced.program,
+        traced.operands,
+        axes,
+        backend=backend,
+        across=rows.across,
+        has_tables=has_tables,
+    )
     if drop_axes:
         pairs = zip(results, traced.program.closed.out_avals, strict=True)
         results = [lax.squeeze(y, _dropped(seen, axes)) for y, seen in pairs]

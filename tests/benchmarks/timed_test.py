@@ -1,6 +1,8 @@
 """The timed benchmark's cases, floors and peers, with no GPU."""
 
+import contextlib
 import importlib.util
+import io
 import json
 import pathlib
 import tempfile
@@ -9,7 +11,7 @@ import jax
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from benchmarks import timed
+from benchmarks import decoding, timed
 from benchmarks.traffic import hlo_traffic
 from benchmarks.workloads import WORKLOADS
 from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule
@@ -33,9 +35,23 @@ class BenchmarkTest(parameterized.TestCase):
         fn, args = trial.programs["ours"]
         self.assertBetween(hlo_traffic(offline.compile_for(fn, *args))[1] / trial.floor, 1, 1.02)
 
+    def test_decoding_is_timed_on_many_matrices_in_one_call(self):
+        (trial,) = timed.trials(timed.Case("gemv_int8", (8, 256), "float32", layers=3))
+        layers, _ = jax.jit(trial.programs["draw"][0])()
+        self.assertLen({w.unsafe_buffer_pointer() for w, *_ in layers}, 3)
+        self.assertLen(pr.explain(trial.programs["ours"][0], *layers), 3)
+        self.assertEqual(trial.floor, 3 * (8 * 256 + 4 * (256 + 8 * 2 + 8)))
+
+    @parameterized.parameters("int8 4096 x 4096$", "int4 per 128 4096 x 14336$")
+    def test_quantized_products_keep_their_budget(self, pattern):
+        require_toolchain()
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            self.assertTrue(decoding.print_counts([pattern]))
+        self.assertIn("| met |", printed.getvalue())
+
     def test_rehearsal(self):
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        only = r"^(layer_norm|gemv_int4) bfloat16.*4096\]$|softmax.*axis"
+        only = r"^layer_norm bfloat16.*4096\]$|int4.*1024, 4096|softmax.*axis"
         options = "--gpu-cases", 2**17, "--seconds", 0, "--only", only
         printed = python("-m", "benchmarks", *options, OUT=str(folder))
         report = json.loads((folder / "timed.json").read_text())

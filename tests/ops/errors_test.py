@@ -138,6 +138,22 @@ CASES = [
         for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn)
     ),
     (ValueError, "gemv: w has shape", lambda: pr.gemv(X, X.T)),
+    *(
+        (kind, f"gemv: {message}", lambda w=w, options=options: pr.gemv(w, X, **options))
+        for kind, message, w, options in [
+            (ValueError, r"w has shape .*\[K, M\]", X, dict(transposed=True)),
+            (TypeError, "transposed must be a bool", X, dict(transposed="yes")),
+            (ValueError, r"scales has shape \(3, 2\)", W, dict(scales=np.ones((3, 2)))),
+            (ValueError, "zero_points .* there are none", X, dict(zero_points=0)),
+            (ValueError, r"zero_points .* shape \(4,\)", W, dict(scales=W[:, 0], zero_points=0)),
+            (TypeError, "zero_points must hold", W, dict(scales=1.0, zero_points=True)),
+            (ValueError, r"w has shape .*\[experts, M, K\]", X, dict(index=0)),
+            (TypeError, "index must hold integers", X[None], dict(index=X[:, 0])),
+            (ValueError, r"index has shape \(3,\)", X[None], dict(index=np.arange(3))),
+            (ValueError, "w .* no expert", X[None][:0], dict(index=np.arange(4))),
+            (ValueError, "bias .* 1 experts", X[None], dict(index=np.arange(2), bias=X[:, 0])),
+        ]
+    ),
     (ValueError, "gemv: bias has shape", lambda: pr.gemv(X, X[0], bias=X[0])),
     (ValueError, "do not broadcast together", lambda: pr.fuse(jnp.add)(X, X[:, 0])),
     (ValueError, "closes over an array of shape", lambda: pr.fuse(lambda x: (x, X))(X)),

@@ -1,15 +1,21 @@
 """The decoding product: quantized weights, a shared read, and where its epilogue runs."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax.sharding import AxisType
 
 import pallas_reduce as pr
 from benchmarks.traffic import hlo_traffic
 from pallas_reduce._src.check.oracle import Expected
 from tests.helpers import (
     BACKENDS,
+    KERNEL_BACKENDS,
+    LONG,
     assert_close,
     assert_same_bits,
     f64,
@@ -19,6 +25,7 @@ from tests.helpers import (
     run_as_ptx,
     vjp,
 )
+from tests.primitive.meshes import mesh_of
 from tools.ptx import offline
 
 
@@ -117,6 +124,272 @@ class GemvTest(parameterized.TestCase):
         y, (run,) = run_as_ptx(pr.fuse(lambda w, x: w * jnp.exp(w @ x)), w, x)
         assert_close(y, w * np.exp(f64(w) @ x)[:, None])
         self.assertEqual(run.counts.lanes["ex2"], run.launch.blocks * run.launch.threads)
+
+
+def decoded(w, scales, zero_points):
+    """In float64, for `[..., M, K]` weights and scales of the same rank."""
+
+    def spread(blocks):
+        for axis in (-2, -1):
+            blocks = blocks.repeat(w.shape[axis] // blocks.shape[axis], axis)
+        return blocks
+
+    shifted = f64(w) if zero_points is None else f64(w) - spread(f64(zero_points))
+    return shifted * spread(f64(scales))
+
+
+def checkpoint(dtype, shape, blocks, scale_dtype="bfloat16", zero_dtype=None):
+    """Weights, scales and zero points. `shape` and `blocks` may start with the experts."""
+    w = weights(dtype, int(np.prod(shape[:-1])), shape[-1]).reshape(shape)
+    scales = np.exp(normal(3, *blocks)).astype(jnp.dtype(scale_dtype))
+    if zero_dtype is None:
+        return w, scales, None
+    return w, scales, np.random.default_rng(4).uniform(0, 7.9, blocks).astype(jnp.dtype(zero_dtype))
+
+
+def as_stored(arrays, transposed):
+    return [x.swapaxes(-1, -2) if transposed and x is not None else x for x in arrays]
+
+
+def assert_is_sum(got, terms, bias=0.0):
+    assert got.shape == terms.shape[:-1]
+    assert Expected(terms.sum(-1) + bias, np.abs(terms).max(-1)).excess(got) <= 1
+
+
+FORMATS = [
+    ("float8_e4m3fn", (2, 3), "float32", None),
+    ("float8_e5m2", (1, 1), "float32", None),
+    ("float4_e2m1fn", (20, 6), "float8_e8m0fnu", None),
+    ("float4_e2m1fn", (20, 12), "float8_e4m3fn", None),
+    ("uint4", (20, 3), "float16", "uint4"),
+    ("uint4", (20, 1), "bfloat16", "int32"),
+    ("uint8", (5, 6), "float32", "float32"),
+    ("int4", (20, 6), "bfloat16", None),
+    ("bfloat16", (20, 1), "float32", None),
+]
+
+
+class FormatTest(parameterized.TestCase):
+    @parameterized.parameters(
+        *((b, t, *format) for b in KERNEL_BACKENDS for t in (False, True) for format in FORMATS),
+        *(("xla", i % 2 == 1, *format) for i, format in enumerate(FORMATS)),
+    )
+    def test_against_float64(self, backend, transposed, dtype, blocks, *dtypes):
+        arrays, x = checkpoint(dtype, (20, 192), blocks, *dtypes), normal(1, 3, 192)
+        w, scales, zero_points = as_stored(arrays, transposed)
+        with on(backend):
+            got = pr.gemv(w, x, scales=scales, zero_points=zero_points, transposed=transposed)
+        assert_is_sum(got, decoded(*arrays) * x[:, None])
+
+    @parameterized.product(
+        dtype=["int4", "uint4"], length=[32, 72], vectors=["bfloat16", "float32"]
+    )
+    def test_every_nibble_in_every_place_of_a_cpus_vector(self, dtype, length, vectors):
+        w = ((np.arange(16)[:, None] + np.arange(length) // 3) % 16).astype("u1")
+        w, x = w.view(jnp.dtype(dtype)), np.eye(length, dtype=jnp.dtype(vectors))
+        with on("llvm"):
+            got = pr.gemv(w, x, scales=np.float32(1))
+            each = pr.gemv(w[None], x, scales=np.ones(1, "f4"), index=np.zeros(length, "i4"))
+            paired = pr.fuse(lambda w, x: (w.astype("f4") * x).sum())(w, x[5:21])
+        assert_close([f64(got), f64(each)], [f64(w).T] * 2, rtol=0, atol=0)
+        assert_close(f64(paired), f64(w).diagonal(5), rtol=0, atol=0)
+
+    @parameterized.product(backend=KERNEL_BACKENDS, dtype=["float4_e2m1fn", "int4", "uint4"])
+    def test_every_value_of_four_bits(self, backend, dtype):
+        w = np.arange(16, dtype="u1").view(jnp.dtype(dtype)).reshape(1, 16)
+        with on(backend):
+            got = pr.gemv(w, np.eye(16, dtype="f4"), scales=np.float32(1))
+        assert_close(got, f64(w).T, rtol=0, atol=0)
+
+    @parameterized.product(backend=KERNEL_BACKENDS, transposed=[False, True])
+    def test_eleven_vectors_and_a_last_bundle_that_is_not_full(self, backend, transposed):
+        arrays, x = checkpoint("int8", (14, 320), (14, 10)), normal(1, 11, 320, dtype="bfloat16")
+        w, scales, _ = as_stored(arrays, transposed)
+        with on(backend):
+            got = pr.gemv(w, x, scales=scales, transposed=transposed)
+            if not transposed:
+                assert_same_bits(pr.gemv(w[:1], x[10], scales=scales[:1]), got[10, :1])
+        assert_is_sum(got, decoded(*arrays) * f64(x)[:, None])
+
+    @parameterized.parameters(range(LONG or 24))
+    def test_random_shapes(self, seed):
+        """Each size lies on both sides of a tile's, a vector's or a bundle's."""
+        rng = np.random.default_rng(seed)
+        dtype, _, *dtypes = FORMATS[rng.integers(len(FORMATS))]
+        dtype = ("int8", "int4", dtype)[seed % 3]
+        rows, vectors = rng.choice([2, 6, 32, 70]), rng.choice([1, 2, 5, 19])
+        groups, size = rng.choice([1, 3, 7, 8, 9]), rng.choice([2, 16, 32, 40, 128])
+        arrays = checkpoint(dtype, (rows, groups * size), (rows, groups), *dtypes)
+        x = normal(1, vectors, groups * size, dtype=rng.choice(["float32", "bfloat16"]))
+        transposed = seed % 4 == 3
+        w, scales, zero_points = as_stored(arrays, transposed)
+        with on("ptx" if seed % 5 == 4 else "llvm"):
+            got = pr.gemv(w, x, scales=scales, zero_points=zero_points, transposed=transposed)
+        assert_is_sum(got, decoded(*arrays) * f64(x)[:, None])
+
+    def test_fewer_scales_than_lanes(self):
+        arrays, x = checkpoint("int8", (32, 96), (32, 3)), normal(1, 19, 96, dtype="bfloat16")
+        with on("llvm"):
+            got = pr.gemv(arrays[0], x, scales=arrays[1])
+        assert_is_sum(got, decoded(*arrays) * f64(x)[:, None])
+
+    def test_a_long_row_of_equal_terms_keeps_its_bound(self):
+        w, x = np.ones((2, 2**17), "i1"), np.full(2**17, 0.1, "f4")
+        with on("llvm"):
+            assert_is_sum(pr.gemv(w, x, scales=np.ones((2, 2**12), "f4")), f64(w) * x)
+
+    def test_gradients_of_zero_points_in_the_transposed_layout(self):
+        (w, scales, zeros), x = checkpoint("uint8", (8, 6), (2, 3), "f4", "f4"), normal(1, 2, 8)
+
+        def plain(x, scales, zeros):
+            scales, zeros = (y.repeat(4, 0).repeat(2, 1) for y in (scales, zeros))
+            return x @ ((w.astype("f4") - zeros) * scales)
+
+        def ours(x, scales, zeros):
+            return pr.gemv(w, x, scales=scales, zero_points=zeros, transposed=True)
+
+        args = normal(2, 2, 6), x, scales, zeros
+        assert_close(vjp(ours, *args), vjp(plain, *args), atol=1e-3)
+
+
+def quantized_product(w, scales, x, **options):
+    return pr.gemv(w, x, scales=scales, **options)
+
+
+class BatchTest(parameterized.TestCase):
+    @parameterized.product(target=["cpu", "h100"], transposed=[False, True])
+    def test_no_batch_widens_the_weights_whole(self, target, transposed):
+        if target != "cpu":
+            require_toolchain()
+        shapes = ((4096, 2048), "int4"), ((4096, 64), "bfloat16")
+        w, scales = (jax.ShapeDtypeStruct(s[:: -1 if transposed else 1], t) for s, t in shapes)
+        fn = functools.partial(quantized_product, transposed=transposed)
+        for vectors in (9, 65):
+            args = w, scales, jax.ShapeDtypeStruct((vectors, 2048), "bfloat16")
+            (record,) = pr.explain(fn, *args, target=target)
+            is_kernel = vectors <= 64 or (target == "cpu" and not transposed)
+            self.assertEqual(record.backend != "xla", is_kernel)
+            on_cpu = target == "cpu"
+            compiled = (
+                jax.jit(fn).lower(*args).compile() if on_cpu else offline.compile_for(fn, *args)
+            )
+            self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2 * w.size)
+
+    @parameterized.parameters((False, 1031), (True, 1040))
+    def test_slabs_give_the_whole_product(self, transposed, rows):
+        arrays, x = checkpoint("int8", (rows, 2048), (rows, 2)), normal(1, 9, 2048)
+        w, scales, _ = as_stored(arrays, transposed)
+        fn = jax.jit(
+            functools.partial(quantized_product, transposed=transposed, bias=normal(2, rows))
+        )
+        with on("xla"):
+            self.assertIn("while", fn.lower(w, scales, x).as_text())
+            want = f64(x) @ decoded(*arrays).T + normal(2, rows)
+            assert_close(fn(w, scales, x), want, atol=1e-5 * np.abs(want).max())
+
+    @parameterized.parameters((1024, 4096, 132), (192, 576, 132), (40, 512, 40))
+    def test_a_small_matrix_fills_a_gpu(self, rows, length, blocks):
+        args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((rows, length), (length,)))
+        (record,) = pr.explain(pr.gemv, *args, target="h100")
+        self.assertBetween(record.plan.kernels[0].grid, blocks, 2 * blocks)
+
+    def test_filling_a_gpu_changes_no_bit(self):
+        w, x = normal(0, 70, 512), normal(1, 512)
+        spread, (run,) = run_as_ptx(pr.gemv, w, x)
+        self.assertGreater(run.kernel.idle, 0)
+        dense = functools.partial(dataclasses.replace, idle=0, bundle=(4, 1))
+        assert_same_bits(run_as_ptx(pr.gemv, w, x, adjust=dense)[0], spread)
+
+
+class ExpertTest(parameterized.TestCase):
+    @parameterized.product(
+        [
+            dict(dtype="uint4", transposed=False, index=np.int32([[2, 0], [1, 1], [0, 2]])),
+            dict(dtype="int8", transposed=True, index=np.uint8([1, 2, 1])),
+        ],
+        backend=BACKENDS,
+    )
+    def test_against_float64(self, backend, dtype, transposed, index):
+        arrays = checkpoint(dtype, (3, 10, 64), (3, 10, 2), "float32", "int8")
+        x, bias = normal(1, 3, 64), normal(2, 3, 10)
+        w, scales, zeros = as_stored(arrays, transposed)
+        with on(backend):
+            got = pr.gemv(
+                w,
+                x,
+                scales=scales,
+                zero_points=zeros,
+                bias=bias,
+                transposed=transposed,
+                index=index,
+            )
+        vectors = x.reshape(3, *(1,) * index.ndim, 64)
+        assert_is_sum(got, decoded(*arrays)[index] * vectors, bias[index])
+
+    @parameterized.product(backend=BACKENDS, experts=[1, 3])
+    def test_an_index_out_of_range_gives_nan(self, backend, experts):
+        w, x = normal(0, experts, 4, 1031, dtype="bfloat16"), normal(1, 1031)
+        index = np.int32([-1, experts - 1, experts, 2**31 - 1, -(2**31)])
+        with on(backend):
+            got = pr.gemv(w, x, index=index, epilogue=lambda y: jnp.where(y > -1e9, y, 0))
+        self.assertTrue(np.isnan(np.delete(got, 1, 0)).all())
+        assert_is_sum(got[1], f64(w[-1]) * x)
+
+    def test_only_the_chosen_experts_are_read(self):
+        w, x, index = (
+            weights("int8", 8 * 16, 512).reshape(8, 16, 512),
+            normal(1, 512),
+            np.int32([5, 2]),
+        )
+        fn = lambda w, x, index: pr.gemv(w, x, scales=np.ones(8, "f4"), index=index)  # noqa: E731
+        _, (run,) = run_as_ptx(fn, w, x, index)
+        self.assertEqual(run.buffers[0].loaded, {16: 2 * w[0].nbytes})
+
+    def test_derivatives_and_vmap(self):
+        w, x, bias, index = (
+            normal(0, 3, 4, 8),
+            normal(1, 5, 8),
+            normal(2, 3, 4),
+            np.int32([2, 0, 2, 1, 2]),
+        )
+
+        def ours(w, x, bias, index=index):
+            return pr.gemv(w, x, bias=bias, index=index, epilogue=jnp.tanh)
+
+        def plain(w, x, bias):
+            return jnp.tanh(jnp.einsum("bmk,bk->bm", w[index], x) + bias[index])
+
+        g = normal(3, 5, 4)
+        assert_close(vjp(ours, g, w, x, bias), vjp(plain, g, w, x, bias), atol=1e-5)
+        assert_same_bits(jax.vmap(ours, (None, 0, None, 0))(w, x, bias, index), ours(w, x, bias))
+        twice = jax.vmap(ours, (0, None, None))(np.stack([w, -w]), x, bias)
+        assert_close(twice, np.stack([plain(w, x, bias), plain(-w, x, bias)]), atol=1e-5)
+
+    @parameterized.product(kind=[AxisType.Explicit, AxisType.Auto], axis=[1, 2])
+    def test_on_a_mesh(self, kind, axis):
+        w, x, index = normal(0, 3, 8, 16), normal(1, 2, 16), np.int32([2, 0])
+        with jax.set_mesh(mesh_of(kind, shape=(4,))), on("llvm"):
+            sharded = jax.device_put(w, jax.P(*[None] * axis, "d"))
+            got = jax.jit(lambda w: pr.gemv(w, x, index=index))(sharded)
+        assert_is_sum(got, f64(w[index]) * x[:, None])
+
+    @parameterized.product(target=["cpu", "h100"], dtype=["int8", "int4"])
+    def test_a_scan_over_the_layers_numbers_copies_no_weight(self, target, dtype):
+        def layers(w, scales, x):
+            def layer(x, number):
+                return pr.gemv(w, x, scales=scales, index=number), None
+
+            return jax.lax.scan(layer, x, jnp.arange(3))[0]
+
+        types = ((3, 1024, 1024), dtype), ((3, 1024, 32), "bfloat16"), ((1024,), "bfloat16")
+        args = [jax.ShapeDtypeStruct(*described) for described in types]
+        if target != "cpu":
+            require_toolchain()
+        on_cpu = target == "cpu"
+        compiled = (
+            jax.jit(layers).lower(*args).compile() if on_cpu else offline.compile_for(layers, *args)
+        )
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 1024 * 1024 // 16)
 
 
 class FourBitTest(parameterized.TestCase):

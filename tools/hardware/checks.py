@@ -163,7 +163,30 @@ _CLUSTERS = [
     Case("layer_norm", (230, 16384), "bfloat16"),
     Case("layer_norm", (45, 50257), "bfloat16"),
 ]
-_QUANTIZED = [_gemv("int8", 96, 4096), _gemv("int4", 96, 4096), _gemv("int4", 70, 1056, 5)]
+_QUANTIZED = [
+    _gemv("int8", 96, 4096),
+    _gemv("int4", 96, 4096),
+    _gemv("int4", 70, 1056, 5),
+    _gemv("int4", 70, 256, 11),
+    _gemv("float8_e4m3fn", 96, 1024),
+    _gemv("float4_e2m1fn", 96, 1024),
+    of_program(
+        "transposed gemv with zero points",
+        lambda w, x, s, z: pr.gemv(w, x, scales=s, zero_points=z, transposed=True),
+        ("int4", 512, 96),
+        _f32(512),
+        _f32(4, 96),
+        ("int8", 4, 96),
+    ),
+    of_program(
+        "gemv of experts",
+        lambda w, x, s, index: pr.gemv(w, x, scales=s, index=index),
+        ("int4", 8, 40, 512),
+        _f32(3, 512),
+        _f32(8, 40, 4),
+        ("int32", 3, 2),
+    ),
+]
 _PROGRAMS = [
     of_program(
         "sliced labels", lambda z, t: pr.cross_entropy(z, t[1:]), _f32(64, 3200), ("int32", 65)

@@ -134,6 +134,15 @@ def _permute(a: np.ndarray, b: np.ndarray, picks: np.ndarray) -> np.ndarray:
     return result
 
 
+def _by_truth_table(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Bit `4 * a + 2 * b + c` of the table is the result for those three bits."""
+    result = np.zeros_like(a)
+    for row in range(8):
+        matches = (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        result = result | np.where(table >> row & 1, matches, 0)
+    return result
+
+
 def _funnel(instruction: Instruction) -> Decoded:
     instruction.expect("l", "r", "wrap", "clamp")
 
@@ -150,7 +159,7 @@ _INTEGER = {
     "min": np.minimum, "max": np.maximum, "rem": np.fmod,
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
-    "prmt": _permute,
+    "prmt": _permute, "lop3": _by_truth_table,
 }  # fmt: skip
 _WITH_COUNTS = {"shl": (_shift(True), 1), "shr": (_shift(False), 1)}
 _WITH_COUNTS |= {"bfe": (_extract, 2), "bfi": (_insert, 2)}

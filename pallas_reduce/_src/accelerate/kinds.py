@@ -14,6 +14,7 @@ from pallas_reduce._src.backends.base import KERNEL_DTYPES
 from pallas_reduce._src.compat import Atom, Equation, equations
 from pallas_reduce._src.ir import float8, vocabulary
 from pallas_reduce._src.program import forms
+from pallas_reduce._src.program.tables import looked_up_p
 
 REDUCTIONS = frozenset(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
@@ -170,6 +171,9 @@ def _has_a_row_form(eqn: Equation) -> bool:
             return is_plain and dtypes.is_float(eqn.outvars[0].aval.dtype)
         case "row_map":
             is_plain = params["axes"] and not params["across"] and not any(params["summed"])
+            is_plain = is_plain and not any(
+                x.primitive is looked_up_p for x in params["program"].closed.jaxpr.eqns
+            )
             is_derived = params["program"].origins  # Its bits must match another kernel's.
             return (
                 bool(is_plain and not is_derived) and params["backend"] == config.current_backend()

@@ -20,7 +20,7 @@ from pallas_reduce._src.plan.tuning_files import Options, Settings
 
 # What a kernel can hold in registers, and load and store. 4-bit values can only be loaded.
 KERNEL_DTYPES = frozenset(
-    """bool int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64
+    """bool int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64 float4_e2m1fn
     float8_e4m3fn float8_e5m2 float8_e8m0fnu float16 bfloat16 float32 float64""".split()
 )
 
@@ -99,6 +99,7 @@ class Backend:
       unsuited: why it cannot serve a target on one of its platforms.
       too_large: why it cannot take a problem of so many elements.
       slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes.
+      keeps_product: whether a matrix product is better off in its kernels than on XLA.
       caveat: what a user must be told when a program gets its kernels.
       has_atomics: whether it can merge the pieces of a row with them.
       lacks: the structural operations that it does not have.
@@ -120,6 +121,7 @@ class Backend:
     too_large: Callable[[int], str | None] = _no_reason
     slow_graph: Callable[[Graph], str | None] = _no_reason
     slow_problem: Callable[[Problem], str | None] = _no_reason
+    keeps_product: Callable[[Problem], bool] = lambda _: False
     caveat: Callable[[Target], str | None] = _no_reason
     has_atomics: bool = False
     lacks: frozenset[str] = frozenset()

@@ -60,10 +60,11 @@ def _why_not_this_graph(backend: Backend, graph: Graph) -> str | None:
 
 
 def _why_not_this_layout(problem: Problem) -> str | None:
-    """Two 4-bit values share a byte, and no kernel reads half of one."""
+    """Two 4-bit values share a byte, and a vector of them must start at one."""
     for x in problem.operands:
-        if dtypes.bits(x.dtype) < 8 and (problem.is_columnar or x.shape[-1] % 2):
-            return f"{x.dtype.name} operands need an even length along a reduced last axis"
+        is_scattered = x.shape[-1] == 1 and not problem.is_columnar and problem.shape[-1] % 2
+        if dtypes.bits(x.dtype) < 8 and x.shape[-1] % 2 and (x.shape[-1] > 1 or is_scattered):
+            return f"{x.dtype.name} operands need an even length along the last axis"
     return None
 
 
@@ -156,7 +157,7 @@ def _choose_freely(problem: Problem, target: Target, *, tuned: bool) -> Choice:
         return _choose_for_all_kernels(backend, problem, problem.graph.whole, target, tuned=tuned)
     if reason := why_not(backend, problem, target):
         return _fall_back(problem, target, f"not {backend.name}: {reason}")
-    if problem.is_matrix_product:
+    if problem.is_matrix_product and not backend.keeps_product(problem.collapsed()):
         return _fall_back(problem, target, "XLA is faster here: it is a matrix product")
     if tuned and (found := _tuned(problem, "auto", target)):
         return found

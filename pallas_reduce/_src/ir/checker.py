@@ -20,7 +20,7 @@ def _fault_of(x: Node, graph: Graph) -> str | None:
         return f"has {len(x.args)} arguments, not {operation.arity}"
     if x.op == "input" and x not in graph.inputs:
         return "is not among the graph's inputs"
-    if x.op in ("fold", "cutoff"):
+    if x.op in ("fold", "cutoff", "lookup"):
         return None
     if any(arg.op == "fold" for arg in x.args) != (x.op == "field"):
         return "must be a field exactly if it reads a fold"

@@ -18,6 +18,8 @@ E4M3 = np.dtype(jnp.float8_e4m3fn)
 E5M2 = np.dtype(jnp.float8_e5m2)
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 DTYPES = (E4M3, E5M2, E8M0)
+# It has 4 bits, and can only be loaded.
+E2M1 = np.dtype(jnp.float4_e2m1fn)
 
 _FRACTION = 23
 _BIAS = 127
@@ -83,13 +85,16 @@ def decoded(byte: Node, dtype: np.dtype) -> Node:
         bits = apply("max", _left(byte, _FRACTION), 1 << (_FRACTION - 1))
         return _float(select(compare("eq", byte, 0xFF), _NAN, bits))
     fraction = int(jnp.finfo(dtype).nmant)
-    size = byte & 0x7F
+    width = int(jnp.finfo(dtype).bits)
+    sign = 1 << (width - 1)
+    size = byte & (sign - 1)
     moved = _left(size, _FRACTION - fraction)
     counter, counter_bits = _counting_subnormals(dtype)
     subnormal = _bits(_float(size | counter_bits) - counter)
     bits = select(size < 1 << fraction, subnormal, moved + (_exponent_gap(dtype) << _FRACTION))
-    is_finite = size < (0x7F if dtype == E4M3 else _E5M2_INFINITY)
-    return _float(select(is_finite, bits, moved | _INFINITY) | _left(byte & 0x80, 24))
+    if dtype != E2M1:
+        bits = select(size < (0x7F if dtype == E4M3 else _E5M2_INFINITY), bits, moved | _INFINITY)
+    return _float(bits | _left(byte & sign, 32 - width))
 
 
 @functools.cache

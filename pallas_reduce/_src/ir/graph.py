@@ -77,6 +77,10 @@ class Graph:
         return [x for x in self.nodes if x.op == "cutoff"]
 
     @functools.cached_property
+    def lookups(self) -> list[Node]:
+        return [x for x in self.nodes if x.op == "lookup"]
+
+    @functools.cached_property
     def largest_group(self) -> int:
         """The size of the largest groups that it folds, or 1."""
         return max((x.param.size for x in self.nodes if x.op == "group"), default=1)

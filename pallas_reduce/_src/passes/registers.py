@@ -21,6 +21,8 @@ def _widened_input(x: Node) -> Node:
 
 def _narrowed(x: Node, dtype: np.dtype) -> Node:
     """`x` rounded or wrapped to a narrow dtype, but still in a wide register."""
+    if dtype == float8.E2M1:
+        raise UnsupportedError(f"it computes {dtype.name} values")
     if dtype in float8.DTYPES:
         return float8.decoded(float8.encoded(x, dtype), dtype)
     return x if x.dtype == dtype else nodes.node("narrow", x.dtype, (x,), dtype)

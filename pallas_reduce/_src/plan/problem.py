@@ -47,6 +47,7 @@ class Access:
       node: the graph's input, or the value that is stored. Its own dtype may be wider.
       is_donated: for an operand, whether a result may take its memory.
       part: where it lies in an array that holds more. `shape` is then that of the part alone.
+      entries: for a table, how many arrays of that shape it holds, one after another.
     """
 
     node: Node
@@ -55,6 +56,7 @@ class Access:
     is_row: bool
     is_donated: bool = False
     part: Part | None = None
+    entries: int = 1
 
     @classmethod
     def of_input(cls, x: Node, shape: Shape) -> Access:
@@ -124,13 +126,13 @@ class Problem:
     def stored_shape(self, x: Access) -> Shape:
         """That of the whole array that an operand or a result lies in."""
         if x.part is None:
-            return x.shape
+            return x.shape if x.entries == 1 else (x.entries, *x.shape)
         axis = self.axes[-1]
         return (*x.shape[:axis], x.shape[axis] * x.part.count // x.part.step, *x.shape[axis + 1 :])
 
     def strides_of(self, x: Access) -> Shape:
         """In that array, with 0 along the dimensions where the part has size 1."""
-        whole = strides(self.stored_shape(x))
+        whole = strides(self.stored_shape(x) if x.part else x.shape)
         return tuple(stride if size > 1 else 0 for stride, size in zip(whole, x.shape, strict=True))
 
     def start_of(self, x: Access) -> int:
@@ -233,6 +235,8 @@ class Problem:
     @property
     def is_matrix_product(self) -> bool:
         """Whether each value of the largest array is used more often than a kernel can share it."""
+        if self.graph.lookups:
+            return False
         uses = self.size // max(x.size for x in (*self.operands, *self.results))
         if self.is_sum_of_products:
             return uses > SHARED_VECTORS

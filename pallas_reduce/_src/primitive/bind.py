@@ -29,6 +29,7 @@ def bind(
     backend: str,
     across: tuple[Hashable, ...] = (),
     summed: Sequence[tuple[int, ...]] | None = None,
+    has_tables: bool = False,
 ) -> list[Array]:
     """Maps a program over rows, as one call. Results have the rank of the largest operand.
 
@@ -37,12 +38,16 @@ def bind(
       axes: the dimensions that make up a row, in ascending order.
       across: the axes of an enclosing `shard_map` along which the row continues.
       summed: for each result, the dimensions that it is summed over. The default is none.
+      has_tables: whether the first dimension counts the entries of operands that the program looks
+        up. The results then have size 1 along it.
     """
     rank = max(x.ndim for x in operands)
     operands = [lax.expand_dims(x, range(rank - x.ndim)) for x in operands]
     closed = program.closed
     _check_axes(program, axes)
     ignored = [axes if program.is_packed(seen) else () for seen in closed.in_avals]
+    if has_tables:
+        ignored = [(0, *dims) for dims in ignored]
     space = common_space(program.name, operands, ignored)
     rows_vary = compat.varying_axes(space).union(across)
     summed = [()] * len(closed.out_avals) if summed is None else summed

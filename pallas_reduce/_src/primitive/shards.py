@@ -14,6 +14,7 @@ from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.backends import execute
 from pallas_reduce._src.ir import nodes
 from pallas_reduce._src.ir.graph import Graph, Output, Strictness
+from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import split
 from pallas_reduce._src.plan.plan import Role
@@ -175,13 +176,18 @@ def _problem(
             access, shape=scaled(access.shape, part.step, part.count), part=part
         )
 
+    def as_operand(x: Node, stored: Shape) -> Access:
+        if len(stored) == len(shape):
+            return Access.of_input(x, stored)
+        return dataclasses.replace(Access.of_input(x, stored[1:]), entries=stored[0])
+
     inputs = zip(graph.inputs, packing.inputs, strict=True)
     outputs = zip(graph.outputs, packing.outputs, strict=True)
     return Problem(
         graph,
         scaled(shape, 1, packing.cuts),
         call.axes,
-        tuple(placed(Access.of_input(x, operands[part.array]), part) for x, part in inputs),
+        tuple(placed(as_operand(x, operands[part.array]), part) for x, part in inputs),
         tuple(placed(Access.of_output(y, results[part.array]), part) for y, part in outputs),
     )
 
@@ -197,6 +203,12 @@ def _constant_rows(call: Call, shape: Shape, *, row_is_cut: bool) -> list[Array]
     if rows and call.program.length != 0:
         sizes[call.axes[-1]] = -1
     return [jnp.reshape(values, sizes) for values in rows]
+
+
+def _with_entries_first(x: Array, space: Shape) -> Array:
+    """A table gets a further dimension in front, and size 1 where its entries were."""
+    dims = [d for d, size in enumerate(space) if size == 1 != x.shape[d]]
+    return jnp.swapaxes(x[None], 0, dims[0] + 1) if dims else x
 
 
 def run_shard(call: Call, spec: Spec, run: Runner, *operands: Array) -> list[Array]:
@@ -219,6 +231,8 @@ def run_shard(call: Call, spec: Spec, run: Runner, *operands: Array) -> list[Arr
         return _run_on_whole_rows(call, cuts, run, operands)
 
     flat = call.program.flattened
+    if flat.graph.lookups:
+        operands = tuple(_with_entries_first(x, shape) for x in operands)
     arrays = [*operands, *_constant_rows(call, shape, row_is_cut=row_is_cut)]
     results = [
         local(whole, call.spec_of(seen, whole, cuts, sizes))

@@ -22,7 +22,7 @@ from pallas_reduce._src.ir import monoids, nodes, selection, vocabulary
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
 from pallas_reduce._src.passes import folds
-from pallas_reduce._src.plan.problem import Problem
+from pallas_reduce._src.plan.problem import Access, Problem
 
 # The bound for a result that is computed in a float of this many bytes.
 _SHARES = {4: 1e-5, 8: 1e-13}
@@ -30,7 +30,9 @@ _SHARES = {4: 1e-5, 8: 1e-13}
 
 def _in_float64(x: Node, args: list[Node]) -> Node:
     """Explicit roundings to fewer than 32 bits are part of the program, and stay."""
-    if x.op == "bitcast":
+    if x.op == "lookup":  # It must read its table as that is stored.
+        new = x
+    elif x.op == "bitcast":
         new = apply("bitcast", convert(args[0], x.args[0].dtype), dtype=x.dtype)
     elif x.args and x.dtype == dtypes.FLOAT32:
         return convert(args[0], dtypes.FLOAT64) if x.op == "convert" else _retyped(x, args)
@@ -57,7 +59,7 @@ class _Terms:
         return self.found.get(x) or abs(convert(x, dtypes.FLOAT64))
 
     def _of(self, x: Node) -> Node | None:
-        if x.op == "fold" or vocabulary.operation_of(x).keeps_relative_error:
+        if x.op in ("fold", "lookup") or vocabulary.operation_of(x).keeps_relative_error:
             return None
         if x.op == "field":
             return self._of_fold(x, x.args[0])
@@ -113,7 +115,9 @@ def _reference(problem: Problem, operands: Sequence[Array]) -> list[tuple[Array,
 
     def run(value: Node, output: Output, shape: tuple[int, ...]) -> Array:
         only = dataclasses.replace(graph, outputs=(Output(value, value.dtype, output.is_row),))
-        alone = Problem.of(only, problem.shape, problem.axes, [x.shape for x in operands], [shape])
+        alone = dataclasses.replace(
+            problem, graph=only, results=(Access.of_output(only.outputs[0], shape),)
+        )
         return execute.run_without_kernels(alone, operands)[0]
 
     pairs = []

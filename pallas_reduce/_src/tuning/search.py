@@ -49,7 +49,7 @@ def _operands(problem: Problem, *, signed: bool) -> list[Array]:
     rng = np.random.default_rng(0)
     arrays = []
     for x in problem.operands:
-        values: np.ndarray = rng.random(x.shape, np.float32)
+        values: np.ndarray = rng.random(problem.stored_shape(x), np.float32)
         if dtypes.is_inexact(x.dtype):
             values = values * 4 - 2 if signed and x.is_row else values + 0.5
         else:
@@ -83,10 +83,9 @@ class _Search:
             if all(np.isfinite(np.asarray(y).astype("f4")).all() for y in plain):
                 break
         self.is_within_bounds = bounds.judge_for(problem, operands, plain)
-        # A CPU's operands are often in its cache in real programs too.
-        self.copies = timing.copies_of(
-            operands, 0 if target.platform == "cpu" else timing.GPU_BYTES
-        )
+        # A CPU's operands are often in its cache in real programs too, but a model's weights not.
+        is_cached = target.platform == "cpu" and not problem.is_sum_of_products
+        self.copies = timing.copies_of(operands, 0 if is_cached else timing.UNCACHED_BYTES)
         self.default = self.leader = _compile(default, target, self.copies)
         self.best: Settings | None = None
         self.seen = {default}
@@ -156,7 +155,8 @@ def _tunable_calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[_Call]:
         is_free = requested == "auto" and problem.graph.whole is None
         names = list(BACKENDS) if is_free else [default.backend]
         backends = [name for name in names if not choice.why_not(BACKENDS[name], problem, target)]
-        if problem.size and backends != [FALLBACK.name] and not problem.is_matrix_product:
+        is_left_to_xla = problem.is_matrix_product and default.backend == FALLBACK.name
+        if problem.size and backends != [FALLBACK.name] and not is_left_to_xla:
             key = tuning_files.key_of(problem.collapsed(), target.device)
             calls[key] = _Call(key, problem, target, default, backends)
     return list(calls.values())

@@ -22,8 +22,8 @@ Runnable = Callable[[], Sequence[Arrays]]
 _LEAST_GAIN = 0.03
 _STANDARD_ERRORS = 3
 _SAMPLE_SECONDS = 0.002
-# Several times the L2 cache of any GPU, and long enough to move for one dispatch not to count.
-GPU_BYTES = 256 * 2**20
+# Several times the last cache of a GPU or a CPU, and so much that one dispatch does not count.
+UNCACHED_BYTES = 256 * 2**20
 _MOST_COPIES = 128
 
 

@@ -65,6 +65,7 @@ BACKEND = base.Backend(
     unsuited=base.not_exportable,
     slow_graph=operations.why_slow,
     slow_problem=planner.why_slow,
+    keeps_product=planner.keeps_product,
     has_parts=True,
     adds_own_layers=True,  # XLA's order of summing would depend on the number of threads.
 )

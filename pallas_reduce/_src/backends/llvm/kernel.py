@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Container, Sequence
+
+import numpy as np
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.ir import nodes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 
+NIBBLE_LANES = 32
 _CACHE_LINE = 64
 # Names a number that reaches the code at run time, such as ("count", dimension).
 SizeName = tuple[str] | tuple[str, int] | tuple[str, int, int]
@@ -47,6 +52,7 @@ class CpuKernel:
       caches_rows: whether costly rows wait in the cache between sweeps, or are computed again.
       per_piece: whether scalar results have one value for each piece, along `axis`.
       bundle: how many rows run each stage before the next stage starts.
+      tile: for a sum of products, how many rows along each dimension make up an item.
     """
 
     problem: Problem
@@ -58,6 +64,7 @@ class CpuKernel:
     caches_rows: bool
     per_piece: bool
     bundle: int = 1
+    tile: Shape = ()
 
     reads = 1  # Later sweeps find an item in the cache.
 
@@ -132,6 +139,8 @@ class CpuKernel:
         """The others, fastest first. Those that share the largest operand find it in the cache."""
         largest = max(self.shapes, key=math.prod)
         dims = (d for d in self.problem.batch_axes if d not in self.inner)
+        if self.tile:  # The vectors stay widened while the chunk's rows of the matrix pass by.
+            return sorted(dims, key=lambda d: (d not in dots.matrix_dims(self.problem), -d))
         return sorted(dims, key=lambda d: (largest[d] > 1, -d))
 
     @property
@@ -155,6 +164,49 @@ class CpuKernel:
         return list(cached)
 
     @property
+    def tiled_rows(self) -> list[tuple[int, ...]]:
+        """Where each row of a tile lies, from its first one."""
+        return list(itertools.product(*map(range, self.tile)))
+
+    @property
+    def widened(self) -> list[Access]:
+        """The vectors of a sum of products that wait in scratch memory, in their register type."""
+        problem = self.problem
+        dims = dots.matrix_dims(problem) if self.tile else []
+        vectors = (x for x in problem.operands if x.is_row and x.size >= problem.length)
+        whole = (x for x in vectors if all(x.shape[d] > 1 for d in problem.axes))
+        shared = (x for x in whole if dims and all(x.shape[d] == 1 for d in dims))
+        reorders = self._first_dtype == dtypes.BFLOAT16 or self.takes_nibbles
+        return [
+            x for x in shared if dtypes.is_float(x.dtype) and (x.dtype != x.node.dtype or reorders)
+        ]
+
+    @property
+    def _first_dtype(self) -> np.dtype:
+        """It decides the order of the lanes."""
+        return next(x.dtype for x in self.problem.operands if x.is_row)
+
+    @property
+    def takes_nibbles(self) -> bool:
+        """Whether its tiles keep their lanes in the order that suits 4-bit integers."""
+        dtype = self._first_dtype
+        return self.lanes == NIBBLE_LANES and dtypes.bits(dtype) == 4 and dtypes.is_integer(dtype)
+
+    @property
+    def widened_count(self) -> int:
+        sizes = (
+            (n for n, size in zip(self.tile, x.shape, strict=True) if size > 1)
+            for x in self.widened
+        )
+        return sum(map(math.prod, sizes))
+
+    @property
+    def widened_bytes(self) -> int:
+        """For one of them. An odd number of lines keeps them apart in the cache."""
+        widest = max((x.node.dtype.itemsize for x in self.widened), default=0)
+        return (cdiv(widest * self.problem.length, _CACHE_LINE) | 1) * _CACHE_LINE
+
+    @property
     def list_bytes(self) -> int:
         """For the values, or for the weights, that a search still has to look at."""
         problem = self.problem
@@ -168,6 +220,8 @@ class CpuKernel:
     @property
     def scratch_bytes(self) -> int:
         """For one thread. Each row has two lists, and 8 bytes for each cached value."""
+        if self.tile:
+            return self.widened_count * self.widened_bytes
         problem = self.problem
         length = problem.length
         if self.piece:
@@ -182,6 +236,8 @@ class CpuKernel:
             sizes["count", d] = self.boxes.counts[d]
         for d in self.counted:
             sizes["runs", d] = self.boxes.runs[d]
+        for d in self.outer if self.tile else ():
+            sizes["last", d] = self.problem.shape[d] - 1
         for i, x in enumerate(self.accesses):
             for d in self.outer:
                 sizes["stride", i, d] = self.problem.strides_of(x)[d]

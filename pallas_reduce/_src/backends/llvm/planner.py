@@ -6,11 +6,15 @@ out depends on the shape alone, and never on the number of threads.
 
 from __future__ import annotations
 
+import math
+import operator
+
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.llvm import chunks
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones
 from pallas_reduce._src.plan.tuning_files import Options
@@ -35,6 +39,12 @@ _MOST_COLUMNS = 2048
 _STACK_BYTES = 2**18
 # Handing work to another thread costs about as much as this many elements.
 _CHUNK_ELEMENTS = 2**16
+# The most vectors, rows of the matrix and running sums in one tile of a sum of products.
+_DOT_VECTORS = 4
+_DOT_ROWS = 4
+_DOT_SUMS = 8
+_DOT_CHUNK_ELEMENTS = 3 * 2**14
+_DOT_CHUNK_ROWS = 32
 # `lanes` is the unroll factor, `chunk` is in elements, and `keep` is `CpuKernel.caches_rows`.
 OPTIONS: Options = {
     "lanes": (16, 32, 64, 8),
@@ -106,6 +116,32 @@ def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
     return tuple(extents)
 
 
+def _has_dot_kernel(problem: Problem) -> bool:
+    if not problem.is_sum_of_products or any(problem.summed):
+        return False
+    return all(dots.factors_of(problem, fold) for fold in problem.graph.stages[0])
+
+
+def _tile(problem: Problem) -> Shape:
+    tile = dots.shared_vectors(problem, _DOT_VECTORS)
+    for d in dots.matrix_dims(problem)[-1:]:
+        tile[d] = min(max(_DOT_SUMS // math.prod(tile), 1), _DOT_ROWS, problem.shape[d])
+    return tuple(tile)
+
+
+def _dot_chunk(problem: Problem) -> int:
+    """A chunk widens its vectors anew, so it needs enough rows to pay for that."""
+    return max(_DOT_CHUNK_ELEMENTS, _DOT_CHUNK_ROWS * problem.length) * dots.vector_count(problem)
+
+
+def keeps_product(problem: Problem) -> bool:
+    """Tiles keep up with XLA's product of narrow weights, and need no memory to widen them."""
+    if not problem.is_sum_of_products or dots.matrix_of(problem).dtype.itemsize >= 4:
+        return False
+    is_few = dots.vector_count(problem) <= dots.MOST_VECTORS
+    return is_few or (dots.is_quantized(problem) and not problem.is_columnar)
+
+
 def configure(request: Request) -> CpuKernel | Split:
     problem = request.problem
     settings = request.settings
@@ -121,6 +157,11 @@ def configure(request: Request) -> CpuKernel | Split:
     lanes = settings.get("lanes", _default_lanes(problem))
     lanes = min(lanes, next_power_of_two(columns or problem.shape[-1]))
     item = _item(problem, columns, axis, piece)
+    if not piece and not per_piece and _has_dot_kernel(problem):
+        tile = _tile(problem)
+        elements = settings.get("chunk", _dot_chunk(problem))
+        boxes = chunks.deal(problem, tuple(map(operator.mul, item, tile)), lanes, elements)
+        return CpuKernel(problem, lanes, 0, axis, 0, boxes, False, per_piece=False, tile=tile)
     boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice

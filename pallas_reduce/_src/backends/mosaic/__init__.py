@@ -12,6 +12,8 @@ from pallas_reduce._src.backends.mosaic import operations
 from pallas_reduce._src.backends.mosaic.planner import configure
 from pallas_reduce._src.backends.mosaic.planner.kernel import GpuKernel
 from pallas_reduce._src.passes.pipeline import Machine
+from pallas_reduce._src.plan import dots
+from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
 
 _OLDEST_JAX = (0, 11, 2)
@@ -31,6 +33,11 @@ def _caveat(target: Target) -> str | None:
     )
 
 
+def _keeps_product(problem: Problem) -> bool:
+    """Tensor cores take float weights as they are."""
+    return dots.is_quantized(problem) and dots.vector_count(problem) <= dots.MOST_VECTORS
+
+
 def _emit(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
     # Importing Pallas takes a second, which only a program that lowers for a GPU should pay.
     from pallas_reduce._src.backends.mosaic.emitter import launch
@@ -48,6 +55,7 @@ BACKEND = base.Backend(
     options=configure.OPTIONS,
     unavailable=unavailable,
     unsuited=lambda target: base.older_than_ampere(target) or target.obstacle,
+    keeps_product=_keeps_product,
     caveat=_caveat,
     has_atomics=True,
     has_parts=True,

@@ -73,7 +73,7 @@ class _Replay:
         (axis,) = self.problem.axes
         iota, position = sorted(test.args, key=lambda x: x.op != "iota")
         is_zero = other.op == "constant" and other.param == 0
-        if any(x.op == "group" for x in nodes.walk([row])):  # It needs the neighbours.
+        if any(x.op in ("group", "lookup") for x in nodes.walk([row])):  # They need more of it.
             return None
         if iota.op != "iota" or position.is_row or not is_zero or self.problem.length == 0:
             return None
@@ -116,6 +116,12 @@ class _Replay:
             folded = REDUCERS[combine](groups, inner)
         repeated = jnp.broadcast_to(folded[..., None], groups.shape)
         return jnp.moveaxis(repeated.reshape(rows.shape), last, axes)
+
+    def lookup(self, x: Node) -> Array:
+        table, number = (self.env[arg] for arg in x.args)
+        if table.ndim == number.ndim:  # It has one entry.
+            return table
+        return jnp.take_along_axis(table, number[None], 0, mode="clip")[0]
 
     def cutoff(self, x: Node) -> Array:
         search = selection.Search(x, digits=1)
@@ -165,8 +171,8 @@ class _Replay:
             case "iota":
                 row = with_ones(shape, self.problem.batch_axes)
                 return lax.iota(x.dtype, math.prod(row)).reshape(row)
-            case "fold" | "group" | "cutoff":
-                return {"fold": self.fold, "group": self.group, "cutoff": self.cutoff}[x.op](x)
+            case "fold" | "group" | "cutoff" | "lookup":
+                return getattr(self, x.op)(x)
             case "field":
                 return args[0]
             case "min" if x.args[0].op == "max" and dtypes.is_float(x.dtype):

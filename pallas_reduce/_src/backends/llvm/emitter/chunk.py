@@ -15,9 +15,9 @@ from typing import Generic, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src.backends.llvm.emitter import columns, rows
+from pallas_reduce._src.backends.llvm.emitter import columns, dots, rows
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, Builder, Value
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, WORD, Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
@@ -110,7 +110,7 @@ class _Chunk:
             if d in kernel.cuts:
                 extent = 1 if has_pieces and d == kernel.axis else kernel.cuts[d]
                 start = b.plus(start, coordinate, apart[d] * extent // part.step)
-            else:
+            elif access.shape[d] > 1 or not kernel.tile:  # A tile's rows then share their loads.
                 start = b.plus(start, coordinate, self.sizes["stride", i, d])
         inner = {d: apart[d] for d in kernel.inner}
         is_streamed = access.shape == kernel.problem.shape and part.step == 1
@@ -146,7 +146,7 @@ class _Chunk:
         scratch = self.bases[-1]
         if place is not None:
             scratch = b.at(scratch, b.mul(place, INDEX(kernel.scratch_bytes // kernel.bundle)))
-        return Item(
+        item = Item(
             b,
             problem.graph,
             operands={x.node: self._view(i, x.dtype, at) for i, x in enumerate(problem.operands)},
@@ -161,6 +161,32 @@ class _Chunk:
             list_bytes=kernel.list_bytes,
             bundle=kernel.bundle,
         )
+        for x in problem.graph.lookups:
+            table, number = x.args
+            entry = b.sext(b.extract_element(item.evaluate([number], {}, {}, 1)[0], WORD(0)), INDEX)
+            size = self.sizes["layer", problem.graph.inputs.index(table)]
+            view = item.operands[table]
+            item.operands[table] = dataclasses.replace(view, start=b.plus(view.start, entry, size))
+        return item
+
+    def _emit_tiles(self, count: Value) -> None:
+        """Rows past the end of a dimension repeat its last one."""
+        kernel = self.kernel
+        b = self.b
+        extents = {d: kernel.problem.shape[d] for d in kernel.inner}
+        tiles = dots.Tiles(kernel, b)
+
+        def coordinate(d: int, number: Value, row: int) -> Value:
+            found = b.plus(row, b.add(self.first[d], number), kernel.tile[d])
+            last = self.sizes["last", d]
+            return b.select(b.icmp_signed("<", found, last), found, last) if row else found
+
+        with b.loop(0, count) as number:
+            within = _unravel(b, number, self.sides)
+            places = (
+                {d: coordinate(d, within[d], row[d]) for d in within} for row in kernel.tiled_rows
+            )
+            tiles.emit([self._item(at, extents) for at in places])
 
     def _clear_sums(self, item: Item, within: Coordinates) -> None:
         b = self.b
@@ -205,8 +231,8 @@ class _Chunk:
         b = self.b
         shape = self.kernel.problem.shape
         count = functools.reduce(b.mul, self.sides.values(), INDEX(1))
-        if kernel.bundle > 1:
-            self._emit_bundles(count)
+        if kernel.tile or kernel.bundle > 1:
+            (self._emit_tiles if kernel.tile else self._emit_bundles)(count)
             return
         with b.loop(0, count) as number:
             within = _unravel(b, number, self.sides)

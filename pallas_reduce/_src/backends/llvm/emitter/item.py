@@ -201,7 +201,7 @@ class Item:
                 env[x] = self.positions(at, x.dtype, width)
             elif x.op == "count":
                 env[x] = splat(self.length, x.dtype, width)
-            elif x.op == "field":
+            elif x.op in ("field", "lookup"):
                 env[x] = env[x.args[0]]
             elif is_rare(x):
                 env[x] = self._rare_select(x, env, at, width)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import instruction
 from pallas_reduce._src.backends.llvm import functions, operations
-from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT32, UINT32
+from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT32
 from pallas_reduce._src.ir import float8, nodes
 from pallas_reduce._src.ir.nodes import Node
 
@@ -107,6 +107,7 @@ class Builder(ir.IRBuilder):
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """The body runs at least once."""
+        assert not (isinstance(start, int) and isinstance(stop, int) and start >= stop)
         before = self.block
         body = self.append_basic_block()
         after = self.append_basic_block()
@@ -172,9 +173,28 @@ class Builder(ir.IRBuilder):
         top = self.lshr(self._bfloat16_on_top(x), splat(16, UINT32, x.type.count))
         return self._as("trunc", top, dtype)
 
+    def _through_float16(self, x: Value, dtype: np.dtype) -> Value:
+        """Moves a byte's fields to those of a float16, for which there is an instruction."""
+        half = np.dtype("uint16")
+
+        def word(number: int) -> Value:
+            return splat(number, half, x.type.count)
+
+        bits = self._as("sext", x, half)
+        if dtype == float8.E5M2:
+            return self._as("fpext", self._as("bitcast", self.shl(bits, word(8)), FLOAT16), FLOAT32)
+        is_nan = self.icmp_unsigned("==", self.and_(bits, word(0x7F)), word(0x7F))
+        bits = self.or_(
+            self.and_(self.shl(bits, word(7)), word(0xBFFF)), self._as("sext", is_nan, half)
+        )
+        wide = self._as("fpext", self._as("bitcast", bits, FLOAT16), FLOAT32)
+        return self.fmul(wide, splat(256, FLOAT32, x.type.count))  # The biases differ by 8.
+
     def _from_memory(self, x: Value, dtype: np.dtype) -> Value:
         if dtype == BOOL:
             return self.icmp_unsigned("!=", x, splat(0, np.dtype("u1"), x.type.count))
+        if dtype in (float8.E4M3, float8.E5M2):
+            return self._through_float16(x, dtype)
         if dtype in float8.DTYPES:
             return self._formula(*float8.decoder(dtype), self._as("zext", x, UINT32))
         if dtype == BFLOAT16:
@@ -199,7 +219,15 @@ class Builder(ir.IRBuilder):
     def read(self, base: Value, offset: Value | int, dtype: np.dtype, width: int) -> Value:
         """`width` elements from element `offset` on, widened to their register type."""
         if dtypes.bits(dtype) == 4:
-            return self._nibbles(self.at(base, self.lshr(index(offset), INDEX(1))), dtype, width)
+            address = self.at(base, self.lshr(index(offset), INDEX(1)))
+            nibbles = self._nibbles(address, dtype, max(width, 2))
+            if width == 1:  # A lone value, such as a zero point, may be either half of its byte.
+                is_second = self.trunc(index(offset), ir.IntType(1))
+                nibbles = self.select(
+                    is_second, self.shuffle(nibbles, [1]), self.shuffle(nibbles, [0])
+                )
+            is_float = dtypes.is_float(dtype)
+            return self._formula(*float8.decoder(dtype), nibbles) if is_float else nibbles
         kind = ir.VectorType(BYTE if dtype == BOOL else element_type(dtype), width)
         stored = self.load(self.at(base, offset, dtype.itemsize), typ=kind, align=1)
         return self._from_memory(stored, dtype)

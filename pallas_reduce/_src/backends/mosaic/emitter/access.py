@@ -16,6 +16,7 @@ from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import Value, apply, convert
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
 from pallas_reduce._src.ir.float8 import DTYPES as FLOAT8
+from pallas_reduce._src.ir.float8 import E2M1
 from pallas_reduce._src.plan.problem import Access, Shape, strides
 
 # A tile's words, by the distance from the bundle's first row, and then by place.
@@ -86,12 +87,19 @@ class GlobalArray:
         other.start = self.start + later * self.layer_stride
         return other
 
+    def at_entry(self, number: Value, size: int) -> GlobalArray:
+        """One entry of a table, each of which has `size` elements."""
+        other = copy.copy(self)
+        other.start = self.start + self.thread.index(number) * size
+        return other
+
     def cell(self, row: int, place: int, i: int) -> Cell:
         """Where element `i` of a place lies, for a row of the bundle."""
         kernel = self.thread.kernel
+        steps = kernel.bundled_rows[row]
         if kernel.problem.is_columnar:
-            return 0, place, row % self.width
-        return sum(map(operator.mul, kernel.bundled_rows[row], self.strides)), place, i % self.width
+            return sum(map(operator.mul, steps[:-1], self.strides)), place, steps[-1] % self.width
+        return sum(map(operator.mul, steps, self.strides)), place, i % self.width
 
     def cells(self, row: int, tile: Tile) -> list[Cell]:
         run = range(self.thread.kernel.run)
@@ -115,24 +123,39 @@ class GlobalArray:
         return self.address + distance + known * self.bits // 8
 
     def locate(self, rows: Rows, distance: int, place: VectorPlace, i: int = 0) -> Address:
+        return self.at(*self._offset(rows, distance, place, i))
+
+    def _offset(
+        self, rows: Rows, distance: int, place: VectorPlace, i: int = 0
+    ) -> tuple[Value, int]:
+        """In elements, as a register and a constant."""
         start = self.row_start(rows)
         run = self.thread.kernel.run
         if len(self.runs) == 1:
             stride = self.runs[0][1]
             known = distance + (place.offset * run + i) * stride
-            return self.at(start + place.base * (run * stride), known)
+            return start + place.base * (run * stride), known
         position = place.number * run + i
         for size, stride in self.runs:
             start += position % size * stride
             position //= size
-        return self.at(start, distance)
+        return start, distance
 
     def load(self, rows: Rows, tile: Tile) -> Packets:
         return {distance: self._load(rows, distance, tile) for distance in self.distances}
 
+    def _load_nibble(self, rows: Rows, distance: int, place: VectorPlace) -> Words:
+        """A lone 4-bit value, such as a zero point, may be either half of its byte."""
+        variable, known = self._offset(rows, distance, place)
+        offset = variable + known
+        (byte,) = instructions.load(self.at(offset), 1, rows.exist & place.inside)
+        return [apply("shift_right_logical", byte, convert(offset % 2, dtypes.UINT32) * 4)]
+
     def _load(self, rows: Rows, distance: int, tile: Tile) -> list[Words]:
         if self.mode is Mode.ODD:
             return odd_rows.load(self, self.row_start(rows, distance), rows.exist, tile)
+        if self.mode is Mode.SINGLE and self.bits < 8:
+            return [self._load_nibble(rows, distance, place) for place in tile.places]
         if self.mode is not Mode.SCATTERED:
             return [
                 instructions.load(self.locate(rows, distance, s), self.size, rows.exist & s.inside)
@@ -149,7 +172,7 @@ class GlobalArray:
         return packets
 
     def _element(self, packet: Words, i: int) -> Value:
-        if self.dtype not in FLOAT8:
+        if self.dtype not in (*FLOAT8, E2M1):
             return words.element(packet, i, self.dtype)
         return float8.element(
             packet, i, self.dtype, has_instructions=self.thread.kernel.converts_float8
@@ -203,9 +226,11 @@ class GlobalArray:
             if self.mode is Mode.ODD:
                 odd_rows.store(self, self.row_start(rows, distance), rows.exist, tile, packets)
                 continue
+            bundled = enumerate(self.thread.kernel.bundled_rows)
+            owns = rows.owns(next(row for i, row in bundled if self.cell(i, 0, 0)[0] == distance))
             for place, packet in zip(tile.places, packets, strict=True):
                 address = self.locate(rows, distance, place)
-                instructions.store(address, self.size, packet, rows.exist & place.inside)
+                instructions.store(address, self.size, packet, owns & place.inside)
 
     def prefetch(self, rows: Rows, tile: Tile) -> None:
         """Asks for a tile to be brought into the L2 cache."""

@@ -23,6 +23,7 @@ from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
 from pallas_reduce._src.ir import monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.problem import strides
 
 _IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
@@ -56,6 +57,7 @@ class _Body:
             )
             for x, address in zip(self.problem.operands, addresses, strict=False)
         }
+        self.arrays = dict(self.operands)  # With each table at its first entry.
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
         self.values = [
             nodes.product(*y.args) if i in kernel.accumulated and y.op == "mul" else y
@@ -119,11 +121,17 @@ class _Body:
         thread = self.thread
         rows = thread.rows(number)
         scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
-        for x, array in self.operands.items():
+        tables = {x.args[0]: x.args[1] for x in self.graph.lookups}
+        # The number of an entry comes from the other operands. It is the same for the bundle.
+        for x in sorted(self.problem.operands, key=lambda x: x.node in tables):
+            if x.node in tables:
+                ((entry,),) = evaluate.evaluate([tables[x.node]], scalars[0])
+                self.operands[x.node] = self.arrays[x.node].at_entry(entry, x.size)
             if not x.is_row:
+                array = self.operands[x.node]
                 found = array.unpack(array.load(rows, thread.origin))
                 for env, elements in zip(scalars, found, strict=True):
-                    env[x] = elements[:1]
+                    env[x.node] = elements[:1]
         step = _Step(rows, stager.span, stager.fetch(number, rows), scalars)
         exchanges = self.kernel.exchanges
         for k, stage in enumerate(self.graph.stages):
@@ -135,7 +143,7 @@ class _Body:
         before = list(sums.values())
 
         def write(exist: Value) -> list[Value]:
-            real = dataclasses.replace(step, rows=Rows(rows.coordinates, exist))
+            real = dataclasses.replace(step, rows=dataclasses.replace(rows, exist=exist))
             self._write_rows(real, accumulators, sums)
             self._write_scalars(real)
             return list(sums.values())
@@ -195,24 +203,42 @@ class _Body:
                 common[x] = [values.convert(i, x.dtype) for i in self.thread.positions(tile)]
         return [env | common for env in envs]
 
+    def _scaled(self, stage: Sequence[Node]) -> list[Node]:
+        """A lone sum's terms and scales, if each vector's sum can be scaled as a whole."""
+        is_aligned = self.problem.shape[-1] % self.kernel.run == 0
+        factors = (
+            dots.factors_of(self.problem, stage[0]) if len(stage) == 1 and is_aligned else None
+        )
+        if factors is None or factors.scale is None:
+            return []
+        terms = nodes.product(factors.left, factors.right)
+        return [nodes.select(_IN_ROW, x, 0) for x in (terms, factors.scale)]
+
     def _fold(self, step: _Step, stage: Sequence[Node]) -> list[State]:
         """This thread's state for each row of the bundle."""
         self._hoist_scalars(step, [arg for fold in stage for arg in fold.args])
         roots = [x for fold in stage for x in fold.param.state_of(_IN_ROW, *fold.args)]
+        scaled = self._scaled(stage)
+        count = len(roots)
+        roots = scaled or roots
         is_alone = step.span.plain + len(self.thread.final_tiles(step.span)) == 1
 
         def visit(tile: Tile, carried: list[Value]) -> list[Value]:
             size = len(tile.places) * self.kernel.run
             merged = []
             for row, env in enumerate(self._environments(step, tile, roots)):
-                state = [value for (value,) in self._evaluate(roots, env, size)]
-                before = carried[row * len(roots) : (row + 1) * len(roots)]
+                found = self._evaluate(roots, env, size)
+                if scaled:
+                    terms, scales = (evaluate.broadcast(x, size) for x in found)
+                    found = [[evaluate.scaled_sum(terms, scales, self.kernel.run)]]
+                state = [value for (value,) in found]
+                before = carried[row * count : (row + 1) * count]
                 merged += state if is_alone else evaluate.merge(stage, [before, state])
             return merged
 
         start = evaluate.identity(stage) * len(step.scalars)
         flat = staging.sweep(self.thread, step.span, visit, start)
-        return [flat[at : at + len(roots)] for at in range(0, len(flat), len(roots))]
+        return [flat[at : at + count] for at in range(0, len(flat), count)]
 
     def _write_rows(self, step: _Step, accumulators: Accumulators, sums: Sums) -> None:
         which = [i for i, output in enumerate(self.graph.outputs) if output.is_row]
@@ -258,9 +284,11 @@ class _Body:
                 if self.kernel.finish is not Finish.ATOMIC:
                     array.store(rows, thread.origin, cells)
                     continue
-                for (distance, _, lane), x in cells.items():
+                for row, steps in enumerate(self.kernel.bundled_rows):
+                    distance, _, lane = cell = array.cell(row, 0, 0)
                     address = array.at(array.row_start(rows), distance + lane)
-                    instructions.atomic(address, result.args[0].param.combine, x, values.TRUE)
+                    combine = result.args[0].param.combine
+                    instructions.atomic(address, combine, cells[cell], rows.owns(steps))
 
 
 def emit(kernel: GpuKernel, addresses: Sequence[Address], shared: Address) -> None:

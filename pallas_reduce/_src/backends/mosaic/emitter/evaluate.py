@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 
 from pallas_reduce._src.backends.mosaic.emitter import values, words
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
@@ -49,6 +50,17 @@ def _fold_groups(group: nodes.Group, elements: list[Value], vector: int) -> list
     return folded
 
 
+def scaled_sum(terms: list[Value], scales: list[Value], vector: int) -> Value:
+    """The sum of their products, where each vector of terms has one scale."""
+
+    def total(parts: Iterable[Value]) -> Value:
+        first, *rest = parts
+        return functools.reduce(operator.add, rest, values.rounded(first))
+
+    starts = range(0, len(terms), vector)
+    return total(values.product(total(terms[at : at + vector]), scales[at]) for at in starts)
+
+
 def evaluate(
     roots: Sequence[Node],
     env: Environment,
@@ -67,7 +79,7 @@ def evaluate(
         args = [env[arg] for arg in x.args]
         if x.op == "constant":
             env[x] = [values.constant(x.param, x.dtype)]
-        elif x.op == "field":
+        elif x.op in ("field", "lookup"):
             env[x] = args[0]
         elif x.op == "fold":
             combine = functools.partial(values.apply, x.param.combine)

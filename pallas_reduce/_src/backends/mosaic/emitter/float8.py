@@ -1,4 +1,4 @@
-"""8-bit floats to and from words. From Ada on, GPUs have instructions for pairs of them."""
+"""Floats of 8 and 4 bits to and from words. From Ada on, GPUs convert pairs of the former."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from pallas_reduce._src.backends.mosaic.emitter import evaluate, instructions, values, words
 from pallas_reduce._src.backends.mosaic.emitter.values import Value, constant
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
-from pallas_reduce._src.dtypes import FLOAT16, FLOAT32
+from pallas_reduce._src.dtypes import FLOAT16, FLOAT32, INT32
 from pallas_reduce._src.ir import float8
 from pallas_reduce._src.ir.nodes import Node
 
@@ -26,6 +26,10 @@ def _formula(argument: Node, result: Node, x: Value) -> Value:
 
 
 def element(packet: Words, i: int, dtype: np.dtype, *, has_instructions: bool) -> Value:
+    if dtype == float8.E2M1:
+        # With the fields at the bottom of a float32's, only the bias differs, for subnormals too.
+        signed = values.bitcast(packet[i // 8] << (28 - i % 8 * 4), INT32) >> 6
+        return values.bitcast(signed & -0x7E400000, FLOAT32) * 2.0**126
     word = packet[i // 4]
     if not has_instructions or dtype not in _NAMES:
         return _formula(*float8.decoder(dtype), (word >> (i % 4 * 8)) & 0xFF)

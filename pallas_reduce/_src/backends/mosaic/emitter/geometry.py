@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 
 from pallas_reduce._src.backends.mosaic.emitter import instructions, values
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant, convert
@@ -13,10 +15,19 @@ from pallas_reduce._src.plan.problem import cdiv
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """A team's bundle: its first row along each kept dimension, and whether it exists."""
+    """A team's bundle: its first row along each kept dimension, and whether it exists.
+
+    Where a dimension ends inside a bundle, that is moved back. Its first rows are then `repeated`.
+    """
 
     coordinates: dict[int, Value]
     exist: Value
+    repeated: dict[int, Value] = dataclasses.field(default_factory=dict)
+
+    def owns(self, row: tuple[int, ...]) -> Value:
+        """Whether it is for this team to store a row of its bundle."""
+        tests = (count < row[d] + 1 for d, count in self.repeated.items())
+        return functools.reduce(operator.and_, tests, self.exist)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +77,7 @@ class Thread:
         largest = kernel.problem.size * max(
             cdiv(kernel.parts, kernel.bundles(kernel.problem.looped)), 1
         )
+        largest = max(largest, *(x.entries * x.size for x in kernel.problem.operands), 0)
         self.index_type = UINT32 if largest < 2**32 - 2**24 else UINT64
         self.number = instructions.thread_index()
         self.lane = self.number % WARP
@@ -80,7 +92,8 @@ class Thread:
         self.piece = self.index(block // kernel.cluster % kernel.pieces)
 
         group = self.index(block // (kernel.cluster * kernel.pieces))
-        team = group * kernel.teams + self.index(self.outer * kernel.inner + self.inner)
+        busy = kernel.teams - kernel.idle
+        team = group * busy + self.index(self.outer * kernel.inner + self.inner)
         fixed = kernel.bundles(kernel.fixed)
         if kernel.parts_are_neighbours:
             self.part = team % kernel.parts
@@ -88,8 +101,10 @@ class Thread:
         else:
             self.part = team // fixed if kernel.parts > 1 else self.index(0)
             self.fixed = team % fixed if kernel.parts > 1 else team
-        launched = kernel.grid // kernel.pieces * kernel.teams
+        launched = kernel.grid // kernel.pieces * busy
         self.has_work = below(team, kernel.parts * fixed, launched - 1)
+        if kernel.idle:
+            self.has_work &= self.outer < busy
 
     def index(self, x: Value | int) -> Value:
         return convert(x, self.index_type) if isinstance(x, Value) else constant(x, self.index_type)
@@ -109,7 +124,15 @@ class Thread:
         at = self.part + (self.index(step) + ahead) * kernel.parts
         last = (kernel.steps + ahead) * kernel.parts - 1
         exist = self.has_work & below(at, kernel.bundles(looped), last)
-        return Rows(self._unravel(self.fixed, kernel.fixed) | self._unravel(at, looped), exist)
+        coordinates = self._unravel(self.fixed, kernel.fixed) | self._unravel(at, looped)
+        repeated = {}
+        for d, wanted in coordinates.items():
+            if kernel.problem.shape[d] % kernel.bundle[d]:
+                coordinates[d] = values.apply(
+                    "min", wanted, kernel.problem.shape[d] - kernel.bundle[d]
+                )
+                repeated[d] = wanted - coordinates[d]
+        return Rows(coordinates, exist, repeated)
 
     @property
     def origin(self) -> Tile:

@@ -146,6 +146,13 @@ def funnel(low: Value, high: Value, bits: Value) -> Value:
     return ptx("shf.r.wrap.b32 $0, $1, $2, $3;", [low, high, bits], [UINT32], pure=True)[0]
 
 
+def mask_and_flip(word: Value, mask: int, flips: int) -> Value:
+    """`(word & mask) ^ flips` as one instruction. With two constants, the compiler makes two."""
+    if word.constant is not None:
+        return (word & mask) ^ flips
+    return ptx(f"lop3.b32 $0, $1, {mask}, {flips}, 0x6a;", [word], [UINT32], pure=True)[0]
+
+
 def round_pair(low: Value, high: Value, name: str) -> Value:
     """Two float32 values as one word of "bf16" or "f16"."""
     return ptx(f"cvt.rn.{name}x2.f32 $0, $1, $2;", [high, low], [UINT32], pure=True)[0]

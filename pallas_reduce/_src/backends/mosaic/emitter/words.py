@@ -23,7 +23,9 @@ def _small_integer_as_float(word: Value, at: int, dtype: np.dtype) -> Value:
     word = word >> (at // 16 * 16)
     at = at % 16
     bias = 1 << (bits - 1) if dtypes.is_signed(dtype) else 0
-    spliced = (word & (((1 << bits) - 1) << at)) ^ ((150 - at) << 23 | bias << at)
+    spliced = instructions.mask_and_flip(
+        word, ((1 << bits) - 1) << at, (150 - at) << 23 | bias << at
+    )
     return bitcast(spliced, FLOAT32) - (2.0 ** (23 - at) + bias)
 
 

@@ -10,6 +10,7 @@ from pallas_reduce._src.backends.mosaic.planner import teams
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel, Staging
 from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
 from pallas_reduce._src.ir import float8
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import KIB, Gpu
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Access, cdiv
@@ -53,6 +54,24 @@ def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
     return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * T.summed_steps))
 
 
+def _spread(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+    """Gives every multiprocessor some rows of a small matrix. No row's bits change."""
+    problem = kernel.problem
+    if not problem.is_sum_of_products or problem.is_columnar or kernel.inner > 1:
+        return kernel
+
+    def is_enough(kernel: GpuKernel) -> bool:
+        return kernel.grid * kernel.cluster >= gpu.multiprocessors
+
+    for d in dots.matrix_dims(problem)[-1:]:
+        while not is_enough(kernel) and kernel.bundle[d] > 1:
+            bundle = (*kernel.bundle[:d], kernel.bundle[d] // 2, *kernel.bundle[d + 1 :])
+            kernel = dataclasses.replace(kernel, bundle=bundle)
+    while not is_enough(kernel) and (busy := kernel.teams - kernel.idle) > 1:
+        kernel = dataclasses.replace(kernel, idle=kernel.teams - busy // 2)
+    return kernel
+
+
 def _registers_per_value(x: Access) -> float:
     """Compilers keep floats widened from one sweep to the next, but leave integers packed."""
     return dtypes.widen_float(x.dtype).itemsize / 4
@@ -84,7 +103,7 @@ def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
     if "block" in settings and not kernel.problem.looped:
         outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
         kernel = dataclasses.replace(kernel, outer=outer)
-    kernel = _with_staging(kernel, gpu)
+    kernel = _with_staging(_spread(kernel, gpu), gpu)
     if "staging" in settings and settings["staging"] != kernel.staging:
         asked = dataclasses.replace(kernel, staging=Staging(settings["staging"]), prefetch=0)
         held = asked.vectors * max(asked.vector, 2) if asked.staging is Staging.REGISTERS else 0

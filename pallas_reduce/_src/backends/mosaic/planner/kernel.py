@@ -58,11 +58,12 @@ class GpuKernel:
       vector: the adjacent elements in one access of a thread.
       threads: a team's threads in one block.
       unroll: the vectors that a thread folds as one tile.
-      bundle: how many rows a team takes along each dimension.
+      bundle: how many rows a team takes along each dimension. The last may overlap the one before.
       cluster: the blocks that a team spans.
       piece: the length of the pieces that a row is cut into, or 0 for none.
       parts: how many teams share the looped dimensions, each adding up its own partial sum.
       prefetch: how many rows ahead a looping team copies into shared memory.
+      idle: how many of a block's teams have no rows, so that few rows still fill the chip.
       converts_float8: whether it may use the instructions for 8-bit floats.
     """
 
@@ -79,6 +80,7 @@ class GpuKernel:
     parts: int = 1
     prefetch: int = 0
     finish: Finish = Finish.STORE
+    idle: int = 0
     converts_float8: bool = False
 
     @property
@@ -128,7 +130,7 @@ class GpuKernel:
         return list(itertools.product(*map(range, self.bundle)))
 
     def bundles(self, dims: tuple[int, ...]) -> int:
-        return math.prod(self.problem.shape[d] // self.bundle[d] for d in dims)
+        return math.prod(cdiv(self.problem.shape[d], self.bundle[d]) for d in dims)
 
     @property
     def fixed(self) -> tuple[int, ...]:
@@ -172,7 +174,7 @@ class GpuKernel:
     @property
     def grid(self) -> int:
         """In clusters."""
-        return cdiv(self.parts * self.bundles(self.fixed), self.teams) * self.pieces
+        return cdiv(self.parts * self.bundles(self.fixed), self.teams - self.idle) * self.pieces
 
     @property
     def streamed(self) -> list[Access]:

@@ -14,6 +14,7 @@ from pallas_reduce._src.backends.base import Split
 from pallas_reduce._src.backends.mosaic.planner import row_sums
 from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
 from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.problem import SHARED_VECTORS, Problem, cdiv, next_power_of_two
 from pallas_reduce._src.plan.tuning_files import Settings
@@ -60,19 +61,10 @@ def _row_vector(problem: Problem) -> int:
 
 def _dot_bundle(problem: Problem) -> tuple[int, ...]:
     """Rows that read the same part of a matrix, or the same vector, go to one team."""
-    bundle = [1] * len(problem.shape)
-    rows = [x.shape for x in problem.operands if x.is_row]
-    matrix = max(rows, key=math.prod)
-    batch = [d for d in problem.batch_axes if matrix[d] == 1]
-    if math.prod(problem.shape[d] for d in batch) <= SHARED_VECTORS:
-        for d in batch:
-            bundle[d] = problem.shape[d]
-    shared = [
-        d for d in problem.batch_axes if matrix[d] > 1 and any(shape[d] == 1 for shape in rows)
-    ]
-    if shared:
+    bundle = dots.shared_vectors(problem, SHARED_VECTORS)
+    for d in dots.matrix_dims(problem)[-1:]:
         most = T.shared_rows if math.prod(bundle) <= SHARED_VECTORS // 2 else T.shared_rows // 2
-        bundle[shared[-1]] = math.gcd(problem.shape[shared[-1]], most)
+        bundle[d] = min(problem.shape[d], most)
     return tuple(bundle)
 
 
@@ -101,6 +93,8 @@ def _wanted_threads(problem: Problem, vector: int, vectors: int) -> int:
     is_dot = problem.is_sum_of_products
     share = T.values_in_dot // vector if is_dot else _tile_vectors(problem, vector)
     threads = next_power_of_two(cdiv(vectors, max(int(share * T.stretch), 1)))
+    if is_dot and threads > WARP and vectors % threads == threads // 2:
+        threads //= 2  # Half of them would decode a last vector that is not there.
     lanes = T.lanes if any(y.is_row for y in problem.results) else T.lanes_when_reading
     threads = max(threads, min(lanes, next_power_of_two(vectors + 1) // 2))
     threads = max(threads, problem.graph.largest_group // vector)
@@ -198,12 +192,15 @@ def _column_shape(problem: Problem, line_bytes: int, cluster: int = 1, piece: in
     """A kernel whose adjacent lanes cover `line_bytes` of each position along the row."""
     bits = _narrowest_bits(problem)
     vector = math.gcd(problem.shape[-1], min(8 * T.vector_bytes // bits, T.columns))
-    bundles = next_power_of_two(problem.size // problem.length // vector)
+    shared = [1] * len(problem.shape)
+    if problem.is_sum_of_products:
+        shared = dots.shared_vectors(problem, T.vectors_beside_columns)
+    bundles = next_power_of_two(problem.size // problem.length // vector // math.prod(shared[:-1]))
     team = next_power_of_two(cdiv(problem.length, T.column_tile_vectors))
     inner = min(max(8 * line_bytes // (vector * bits), WARP // team), WARP, bundles)
     threads = min(team, T.block // inner)
     unroll = min(cdiv(problem.length, threads * cluster), T.column_tile_vectors)
-    bundle = (*[1] * (len(problem.shape) - 1), vector)
+    bundle = (*shared[:-1], vector)
     if piece:
         piece = max(piece, threads * unroll)
     return GpuKernel(problem, vector, threads, unroll, bundle, inner, cluster=cluster, piece=piece)

@@ -71,6 +71,8 @@ class Thresholds:
 
     # Rows of a matrix that share one read of a vector.
     shared_rows: int = 4
+    # Vectors that share one read of a transposed matrix. Each has a sum for each column.
+    vectors_beside_columns: int = 4
 
 
 THRESHOLDS = Thresholds()

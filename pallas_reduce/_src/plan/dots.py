@@ -1,0 +1,105 @@
+"""What planners and emitters need to know about a sum of products, such as `gemv`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+
+from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.problem import Access, Problem, cdiv
+
+# With more vectors than this, a matrix product of slabs of the weights is faster than a kernel.
+MOST_VECTORS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A fold's terms as `left * right * scale`, where the scale is constant along the last axis.
+
+    So a kernel can scale the sum of a vector's products, in place of each of them.
+    """
+
+    left: Node
+    right: Node
+    scale: Node | None
+
+
+def _factors(x: Node) -> list[Node]:
+    return [y for arg in x.args for y in _factors(arg)] if x.op == "mul" and x.is_row else [x]
+
+
+def factors_of(problem: Problem, fold: Node) -> Factors | None:
+    """None unless the fold is a sum of floats with two factors that vary along the last axis."""
+    if problem.is_columnar or not problem.is_sum_of_products or not dtypes.is_float(fold.dtype):
+        return None
+    (terms,) = fold.args
+    is_short_product = terms.op == "mul" and sum(x.op == "mul" for x in nodes.walk([terms])) <= 4
+    if not is_short_product or problem.graph.largest_group > 1:
+        return None
+    constant = {x.node for x in problem.operands if x.shape[-1] == 1}
+
+    def varies(x: Node) -> bool:
+        return any(y.is_row and not y.args and y not in constant for y in nodes.walk([x]))
+
+    varying = [x for x in _factors(terms) if varies(x)]
+    others = [x for x in _factors(terms) if not varies(x)]
+    if len(varying) != 2:
+        return None
+    return Factors(
+        varying[0], varying[1], functools.reduce(operator.mul, others) if others else None
+    )
+
+
+def matrix_of(problem: Problem) -> Access:
+    """The operand that the vectors share."""
+    rows = [x for x in problem.operands if x.is_row]
+    return max(rows, key=lambda x: (x.entries > 1, x.size, -dtypes.bits(x.dtype)))
+
+
+def _dims_of_entries(problem: Problem) -> set[int]:
+    """Those along which rows read different entries of a table."""
+    numbers = nodes.walk(x.args[1] for x in problem.graph.lookups)
+    shapes = (x.shape for x in problem.operands if x.node in numbers)
+    return {d for shape in shapes for d, size in enumerate(shape) if size > 1}
+
+
+def vector_dims(problem: Problem) -> list[int]:
+    """The dimensions along which rows read the same part of the matrix."""
+    matrix = matrix_of(problem)
+    apart = _dims_of_entries(problem)
+    return [
+        d for d in problem.batch_axes if matrix.shape[d] == 1 < problem.shape[d] and d not in apart
+    ]
+
+
+def matrix_dims(problem: Problem) -> list[int]:
+    """The dimensions along which rows read the same vector."""
+    matrix = matrix_of(problem)
+    rows = [x for x in problem.operands if x.is_row]
+    apart = _dims_of_entries(problem)
+    return [
+        d
+        for d in problem.batch_axes
+        if matrix.shape[d] > 1 and any(x.shape[d] == 1 for x in rows) and d not in apart
+    ]
+
+
+def vector_count(problem: Problem) -> int:
+    return problem.count(vector_dims(problem))
+
+
+def is_quantized(problem: Problem) -> bool:
+    """Whether it is a sum of products, of which a matrix product would have to widen the matrix."""
+    return problem.is_sum_of_products and dtypes.bits(matrix_of(problem).dtype) <= 8
+
+
+def shared_vectors(problem: Problem, most: int) -> list[int]:
+    """For each dimension, how many vectors take one read together. The last few may be fewer."""
+    bundle = [1] * len(problem.shape)
+    for d in reversed(vector_dims(problem)):
+        bundle[d] = cdiv(problem.shape[d], cdiv(problem.shape[d], most))
+        most //= bundle[d]
+    return bundle
