@@ -148,7 +148,8 @@ class VocabularyTest(parameterized.TestCase):
                     e.primitive.name for e in jax.make_jaxpr(OPERATIONS[name])(row, row).eqns
                 )
         allowed = set(filter(vocabulary.is_elementwise, vocabulary.OPERATIONS))
-        allowed |= set(vocabulary._TRANSLATIONS) - {"select_rarely"}  # Only `sample` has it.
+        # Only `sample` and `gemv` can write these two, and their own tests run them.
+        allowed |= set(vocabulary._TRANSLATIONS) - {"select_rarely", "looked_up"}
         self.assertContainsSubset(allowed - FROM_RULES - NO_PRIMITIVE, used)
 
     @parameterized.parameters(
