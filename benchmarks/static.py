@@ -115,8 +115,9 @@ def kernel_figures(kernel: GpuKernel) -> dict[str, Any]:
     role = "total" if kernel.finish is Finish.ATOMIC else "output"
     buffers = [harness.blank(x.shape, x.dtype, "input") for x in problem.operands]
     buffers += [harness.blank(t.shape, t.dtype, role) for t in kernel.stored_buffers]
-    # The second row too, as only the first is sure to be aligned.
-    sample = range(min(kernel.grid, kernel.pieces * (1 if problem.looped else 2), 16))
+    # Odd rows take each of their alignments in turn.
+    rows = kernel.vector if kernel.is_odd else 1 if problem.looped else 2
+    sample = range(min(kernel.grid, kernel.pieces * rows, 16))
     counts = emulator.run(report.launch, buffers, sample)
     # The first team of a loop may take one more step than the average.
     steps = kernel.bundles(problem.looped) / kernel.parts / kernel.steps

@@ -5,7 +5,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS
+from pallas_reduce._src.backends.mosaic.planner.thresholds import Thresholds
 from tests.helpers import assert_close, f64, normal, on, require_toolchain
 
 with_table = pr.fuse(lambda x, table, w: (x + table) * w)
@@ -69,4 +69,4 @@ class SumsOverRowsTest(parameterized.TestCase):
         x, w = f32(2**22, 4096), f32(4096)
         step = jax.grad(lambda x, w: pr.rms_norm(x, w).sum(), (0, 1))
         (kernel,) = pr.explain(step, x, w, target="h100")[-1].plan.kernels
-        self.assertBetween(kernel.steps, 2, THRESHOLDS.summed_steps)
+        self.assertBetween(kernel.steps, 2, Thresholds().summed_steps)

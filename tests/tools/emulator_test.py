@@ -39,6 +39,23 @@ STRIDED = (
     "mad.wide.u32 %rd3, %r1, STEP, %rd4; setp.lt.u32 %p2, %r1, 51; @%p2 ld.global.u16 %r5, [%rd3];"
 )
 
+# Each block's thread 0 sends its word to the other's. The mbarrier is at byte 128.
+INIT = "setp.eq.u32 %p2, %r1, 0; mov.u32 %r6, 128; @%p2 mbarrier.init.shared::cta.b64 [%r6], 1;"
+FENCE = "fence.mbarrier_init.release.cluster;"
+RELAXED = MEET.replace("release", "relaxed")
+EXPECT = "@%p2 mbarrier.arrive.expect_tx.shared::cta.b64 _, [%r6], 4;"
+SEND = """mapa.shared::cluster.u32 %r5, %r2, %r10; mapa.shared::cluster.u32 %r7, %r6, %r10;
+@%p2 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%r5], %r4, [%r7];"""
+WAIT = "mbarrier.try_wait.parity.shared::cta.b64 %p3, [%r6], 0;"
+TAKE = "@%p2 " + OWN
+EXCHANGE = INIT + FENCE + RELAXED + EXPECT + SEND + WAIT + TAKE
+
+
+def planted(message, old, new):
+    assert old in EXCHANGE
+    return message, EXCHANGE.replace(old, new), EXCHANGE
+
+
 # name: (the message, the faulty body, the mended one)
 FAULTS = {
     "read after write": ("race: read", WRITE + READ, WRITE + SYNC + READ),
@@ -99,6 +116,23 @@ FAULTS = {
         "race: read",
         WRITE + MEET.replace("release", "relaxed") + READ_PEER + MEET,
         "",
+    ),
+    "store that nobody waits for": planted("before a wait", WAIT, ""),
+    "barrier in place of the wait": planted("before a wait", WAIT, MEET),
+    "wait for the wrong phase": planted("deadlock", "[%r6], 0;", "[%r6], 1;"),
+    "exit before a store has come": planted("may exit", WAIT + TAKE, ""),
+    "store counted by the sender": planted("different blocks", "[%r7];", "[%r6];"),
+    "too many bytes announced": planted("deadlock", "[%r6], 4;", "[%r6], 8;"),
+    "too few bytes announced": planted("more bytes", "[%r6], 4;", "[%r6], 2;"),
+    "no arrival": planted("deadlock", EXPECT, ""),
+    "mbarrier that is not fenced": planted("may not be initialized", FENCE, ""),
+    "mbarrier made after the meeting": planted(
+        "may not be initialized", INIT + FENCE + RELAXED, RELAXED + INIT + FENCE + SYNC
+    ),
+    "store over a word that is being read": (
+        "race: write",
+        WRITE + MEET + OWN + EXCHANGE,
+        WRITE + MEET + OWN + MEET + EXCHANGE,
     ),
     "float atomic": ("floating-point atomic", "red.global.add.f32 [%rd2], %r4;", ""),
 }

@@ -152,7 +152,10 @@ class _Batch:
             raise Fault("out of bounds: an address in no buffer")
         return self.buffers[number - 1], address - (number << _BUFFER)
 
-    def in_shared(self, address: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def in_shared(
+        self, address: np.ndarray, *, is_counted: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Blocks and offsets. A block knows of an access that its mbarrier counts, and can wait."""
         own = self.block[self.threads]
         cluster = self.launch.cluster
         rank, offsets = np.divmod(address, 1 << _BLOCK)
@@ -161,10 +164,11 @@ class _Batch:
         blocks = np.where(rank, own // cluster * cluster + rank - 1, own)
         if (remote := blocks != own).any():
             threads = self.threads[remote]
-            if not self.barriers.has_met_cluster[threads].all():
+            if (self.barriers.met_in[threads] < 0).any():
                 raise Fault("access to a peer block that may not have started")
-            warps = threads // WARP % self.clocks.per_cluster
-            self.visits[blocks[remote], warps] = self.clocks.now(threads)
+            if not is_counted:
+                warps = threads // WARP % self.clocks.per_cluster
+                self.visits[blocks[remote], warps] = self.clocks.now(threads)
         return blocks, offsets
 
     def _access(self, instruction: Instruction, *known: str) -> tuple[str, str]:
@@ -192,7 +196,23 @@ class _Batch:
         for name, value in zip(targets, values, strict=True):
             self.put(name, value, t)
 
+    def _st_async(self, instruction: Instruction) -> None:
+        (t,) = instruction.expect(
+            "async", "weak", "shared::cluster", "mbarrier::complete_tx::bytes"
+        )
+        target, value, mbarrier = instruction.args
+        blocks, offsets = self.in_shared(self.address(target), is_counted=True)
+        owners, places = self.in_shared(self.address(mbarrier), is_counted=True)
+        if (blocks != owners).any():
+            raise Fault("an asynchronous store and its mbarrier in different blocks")
+        data = self.get(value, t)[self.threads, None].view("u1")
+        words = self.shared.store(self.threads, blocks, offsets, data)
+        tickets = self.barriers.deliver(self.threads, owners << _BLOCK | places, data.shape[1])
+        self.shared.ticket[words] = np.repeat(tickets, len(words) // len(tickets))
+
     def st(self, instruction: Instruction) -> None:
+        if "async" in instruction.modifiers:
+            return self._st_async(instruction)
         t, space = self._access(instruction)
         parts = [self.get(name, t)[self.threads] for name in names(instruction.args[1])]
         address = self.address(instruction.args[0])
@@ -262,14 +282,14 @@ class _Batch:
         else:
             size = int(args[2])
             read = self.get(args[3] if args[3:] else args[2], "u32")[threads]
-            if not np.isin(read, (0, size)).all() or (size < 16 and "cg" in instruction.modifiers):
-                raise Unsupported(f"partial copy: {instruction.text}")
+            if read.max() > size or (size < 16 and "cg" in instruction.modifiers):
+                raise Fault("an asynchronous copy of a size that it cannot have")
             data = np.zeros((len(threads), size), "u1")
-            real = read > 0
-            if real.any():
+            for count in np.unique(read[read > 0]).tolist():
+                real = read == count
                 buffer, offsets = self.in_buffer(self.address(args[1])[real], "global")
-                data[real] = buffer.load(threads[real], offsets, size)
-                self.copies[-1] += int(real.sum()) * size
+                data[real, :count] = buffer.load(threads[real], offsets, count, size)
+            self.copies[-1] += int(read.sum())
             shared.store(threads, *self.in_shared(self.address(args[0])), data, is_async=True)
 
     def mov(self, instruction: Instruction) -> None:
@@ -320,6 +340,8 @@ class _Batch:
 
     def fence(self, instruction: Instruction) -> None:
         instruction.expect("mbarrier_init", "release", "cluster", "proxy", "async", "shared::cta")
+        if "mbarrier_init" in instruction.modifiers:
+            self.barriers.fence_inits(self.threads)
 
     def griddepcontrol(self, instruction: Instruction) -> None:
         instruction.expect("wait", "launch_dependents")  # Kernels run one after another here.
@@ -355,17 +377,18 @@ class _Batch:
 
     def mbarrier(self, instruction: Instruction) -> None:
         kinds = ("init", "arrive", "try_wait", "parity", "release", "acquire", "cta", "cluster")
-        instruction.expect(*kinds, *_SPACES)
+        instruction.expect(*kinds, "expect_tx", *_SPACES)
         kind = instruction.modifiers[0]
         args = instruction.args
         blocks, offsets = self.in_shared(self.address(args[0 if kind == "init" else 1]))
         places = blocks << _BLOCK | offsets
         last = args[-1]
         if kind == "init":
-            self.barriers.init(places, self.get(last, "u32")[self.threads])
+            self.barriers.init(self.threads, places, self.get(last, "u32")[self.threads])
         elif kind == "arrive":
             count = int(self.get(last, "u32")[self.threads[0]]) if args[2:] else 1
-            self.barriers.arrive(self.threads, places, count)
+            announces = "expect_tx" in instruction.modifiers
+            self.barriers.arrive(self.threads, places, *((1, count) if announces else (count, 0)))
         else:
             self.barriers.wait(self.threads, places, int(self.get(args[2], "u32")[self.threads[0]]))
             self.put(args[0], np.ones(self.size, bool), "pred")
@@ -434,7 +457,7 @@ class _Batch:
             self._run_straight(pc, at, ready & (pc == at), stops)
         self.barriers.wake()
         at_exit = self.clocks.known.reshape(len(self.visits), -1, self.clocks.per_cluster).max(1)
-        if (self.visits >= at_exit).any():
+        if (self.visits >= at_exit).any() or not self.barriers.all_were_awaited():
             raise Fault("a block may exit while a peer still uses its shared memory")
         self.counts.blocks += len(self.visits)
         self.counts.bank_conflicts += self.shared.conflicts

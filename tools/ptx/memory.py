@@ -20,8 +20,8 @@ def distinct(keys: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(np.sort(keys, kind="stable")))) + 1
 
 
-def _check_access(offsets: np.ndarray, size: int, limit: int) -> None:
-    if (offsets % size).any():
+def _check_access(offsets: np.ndarray, size: int, limit: int, alignment: int = 0) -> None:
+    if (offsets % (alignment or size)).any():
         raise Fault(f"misaligned {size}-byte access")
     if offsets.min() < 0 or offsets.max() + size > limit:
         raise Fault(f"out of bounds: byte {offsets.max() + size} of {limit}")
@@ -39,13 +39,18 @@ class Buffer:
         self.stored = collections.Counter()
         self.sectors = self.atomics = 0
 
-    def _bytes(self, threads: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
-        _check_access(offsets, size, self.data.size)
+    def _bytes(
+        self, threads: np.ndarray, offsets: np.ndarray, size: int, alignment: int = 0
+    ) -> np.ndarray:
+        _check_access(offsets, size, self.data.size, alignment)
         self.sectors += distinct(threads // WARP << 40 | offsets // 32)
         return offsets[:, None] + np.arange(size)
 
-    def load(self, threads: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
-        index = self._bytes(threads, offsets, size)
+    def load(
+        self, threads: np.ndarray, offsets: np.ndarray, size: int, alignment: int = 0
+    ) -> np.ndarray:
+        """`alignment` is the size of an access of which only `size` bytes are read."""
+        index = self._bytes(threads, offsets, size, alignment)
         if self.role not in ("input", "both"):
             raise Fault("read of a result buffer")
         self.loaded[size] += index.size
@@ -80,6 +85,15 @@ class Clocks:
     def __init__(self, warps: int, per_cluster: int) -> None:
         self.per_cluster = per_cluster
         self.known = np.zeros((warps, per_cluster), np.int32)
+        # A ticket stands for one phase of an mbarrier. These warps have waited for it.
+        self.holders = collections.defaultdict(set)
+
+    def redeem(self, warps: np.ndarray, ticket: int) -> None:
+        self.holders[ticket].update(warps.tolist())
+
+    def hold(self, threads: np.ndarray, tickets: np.ndarray) -> bool:
+        pairs = np.unique(np.stack([threads // WARP, tickets], 1), axis=0).tolist()
+        return all(warp in self.holders.get(ticket, ()) for warp, ticket in pairs)
 
     def now(self, threads: np.ndarray) -> np.ndarray:
         warps = threads // WARP
@@ -112,7 +126,7 @@ class Shared:
         self.data = np.zeros(blocks * self.pitch, np.uint8)
         words = self.data.size // self.grain
         self.writer, self.reader = np.full((2, words), NOBODY, np.int32)
-        self.written_at, self.read_at, self.group = np.zeros((3, words), np.int32)
+        self.written_at, self.read_at, self.group, self.ticket = np.zeros((4, words), np.int32)
         self.reads = np.zeros((3, 0), np.int64)  # (word, thread, time), for words read by SEVERAL.
         # Each thread's groups of asynchronous copies.
         self.committed, self.completed = np.zeros((2, threads), np.int32)
@@ -154,6 +168,9 @@ class Shared:
         index, words, threads = self._words(threads, blocks, offsets, size)
         if (self.writer[words] == NOBODY).any():
             raise Fault("read of shared memory that nobody has written")
+        is_sent = self.ticket[words] > 0
+        if is_sent.any() and not self.clocks.hold(threads[is_sent], self.ticket[words[is_sent]]):
+            raise Fault("read of an asynchronous store before a wait for its mbarrier")
         self._check_after_write(words, threads, "read")
         before = self.reader[words]
         now = self.clocks.now(threads)
@@ -177,7 +194,8 @@ class Shared:
         values: np.ndarray,
         *,
         is_async: bool = False,
-    ) -> None:
+    ) -> np.ndarray:
+        """Returns the words that it wrote."""
         index, words, threads = self._words(threads, blocks, offsets, values.shape[1])
         if self.allows_echoes:
             self.data[index] = values
@@ -201,4 +219,6 @@ class Shared:
             raise Fault("race: write of shared memory that another thread read, with no barrier")
         self.reader[words] = NOBODY
         self.group[words] = self.committed[threads] + 1 if is_async else 0
+        self.ticket[words] = 0
         self.data[index] = values
+        return words

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -64,6 +64,7 @@ class GlobalArray:
         self.start = thread.index(0) if layer is None else layer * layer_stride
         if packed:
             self.start += problem.start_of(packed)
+        self.extent = 1 + sum((size - 1) * d for size, d in zip(shape, self.strides, strict=True))
         self.runs: list[tuple[int, int]] = []  # (size, stride) along the row, innermost first.
         for d in reversed(problem.axes if is_row else ()):
             if self.runs and self.strides[d] == operator.mul(*self.runs[-1]):
@@ -80,6 +81,11 @@ class GlobalArray:
             self.mode = Mode.ODD if self.runs == [(problem.length, 1)] else Mode.SCATTERED
         self.width = 1 if self.mode is Mode.SINGLE else kernel.vector
         self.size = self.width * self.bits // 8
+
+    @property
+    def end(self) -> Value:
+        """The element after the last one that may be read."""
+        return self.start + self.extent
 
     def in_layer(self, later: Value) -> GlobalArray:
         """The same array, so many layers further on."""
@@ -141,8 +147,25 @@ class GlobalArray:
             position //= size
         return start, distance
 
+    def start_load(self, rows: Rows, tile: Tile) -> Callable[[], Packets]:
+        """Issues the loads. Others can be issued before the function that it returns is called."""
+        if self.mode is not Mode.ODD:
+            packets = {distance: self._load(rows, distance, tile) for distance in self.distances}
+            return lambda: packets
+        started = {
+            distance: odd_rows.start_load(self, self.row_start(rows, distance), rows.exist, tile)
+            for distance in self.distances
+        }
+        return lambda: {distance: finish() for distance, finish in started.items()}
+
     def load(self, rows: Rows, tile: Tile) -> Packets:
-        return {distance: self._load(rows, distance, tile) for distance in self.distances}
+        return self.start_load(rows, tile)()
+
+    def load_at(self, rows: Rows, row: int, position: Value, guard: Value) -> Value:
+        """One element of a row of the bundle. The row must be a single axis."""
+        ((_, stride),) = self.runs
+        address = self.at(self.row_start(rows) + position * stride, self.cell(row, 0, 0)[0])
+        return self._element(instructions.load(address, self.bits // 8, guard), 0)
 
     def _load_nibble(self, rows: Rows, distance: int, place: VectorPlace) -> Words:
         """A lone 4-bit value, such as a zero point, may be either half of its byte."""
@@ -152,8 +175,6 @@ class GlobalArray:
         return [apply("shift_right_logical", byte, convert(offset % 2, dtypes.UINT32) * 4)]
 
     def _load(self, rows: Rows, distance: int, tile: Tile) -> list[Words]:
-        if self.mode is Mode.ODD:
-            return odd_rows.load(self, self.row_start(rows, distance), rows.exist, tile)
         if self.mode is Mode.SINGLE and self.bits < 8:
             return [self._load_nibble(rows, distance, place) for place in tile.places]
         if self.mode is not Mode.SCATTERED:
@@ -223,16 +244,17 @@ class GlobalArray:
                 self._pack([cells[distance, place, i] for i in range(self.width)])
                 for place in range(len(tile.places))
             ]
-            if self.mode is Mode.ODD:
-                odd_rows.store(self, self.row_start(rows, distance), rows.exist, tile, packets)
-                continue
             bundled = enumerate(self.thread.kernel.bundled_rows)
             owns = rows.owns(next(row for i, row in bundled if self.cell(i, 0, 0)[0] == distance))
+            if self.mode is Mode.ODD:
+                odd_rows.store(self, self.row_start(rows, distance), owns, tile, packets)
+                continue
             for place, packet in zip(tile.places, packets, strict=True):
                 address = self.locate(rows, distance, place)
                 instructions.store(address, self.size, packet, owns & place.inside)
 
     def prefetch(self, rows: Rows, tile: Tile) -> None:
         """Asks for a tile to be brought into the L2 cache."""
-        for place in tile.places:
-            instructions.prefetch(self.locate(rows, 0, place), rows.exist & place.inside)
+        for distance in self.distances:
+            for place in tile.places:
+                instructions.prefetch(self.locate(rows, distance, place), rows.exist & place.inside)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import (
@@ -14,7 +17,7 @@ from pallas_reduce._src.backends.mosaic.emitter import (
     staging,
     values,
 )
-from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray
+from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray, Packets
 from pallas_reduce._src.backends.mosaic.emitter.evaluate import Environment, State
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Span, Thread, Tile
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
@@ -23,7 +26,7 @@ from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
 from pallas_reduce._src.ir import monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import dots
+from pallas_reduce._src.plan import dots, picks
 from pallas_reduce._src.plan.problem import strides
 
 _IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
@@ -58,6 +61,8 @@ class _Body:
             for x, address in zip(self.problem.operands, addresses, strict=False)
         }
         self.arrays = dict(self.operands)  # With each table at its first entry.
+        self.tables = {x.args[0]: x.args[1] for x in self.graph.lookups}
+        self.scalar_operands = [x for x in self.operands if not x.is_row and x not in self.tables]
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
         self.values = [
             nodes.product(*y.args) if i in kernel.accumulated and y.op == "mul" else y
@@ -89,6 +94,7 @@ class _Body:
 
     def emit(self) -> None:
         thread = self.thread
+        exchange.prepare(thread, self.shared)
         last = self.kernel.pieces - 1
         if not last:
             self._run(thread.last_span())
@@ -106,32 +112,59 @@ class _Body:
         accumulators = Accumulators(self.thread, span, self.results)
         zeros = accumulators.zeros()
 
-        def step(number: Value, carried: list[Value]) -> list[Value]:
-            return self._step(number, stager, accumulators, dict(zip(zeros, carried, strict=True)))
+        loops = self.kernel.steps > 1
 
+        def step(number: Value, carried: list[Value]) -> list[Value]:
+            sums = dict(zip(zeros, carried, strict=False))
+            # A step's scalars are loaded during the step before, which hides their latency.
+            following = self._load_scalars(self.thread.rows(number, 1)) if loops else []
+            return self._step(number, stager, accumulators, sums, carried[len(zeros) :]) + following
+
+        scalars = self._load_scalars(self.thread.rows(0))
         stager.begin()
-        totals = values.loop(self.kernel.steps, step, list(zeros.values()))
+        if loops:
+            exchange.meet(self.thread)
+        totals = values.loop(self.kernel.steps, step, [*zeros.values(), *scalars])
         stager.end()
         if zeros:
-            accumulators.store(dict(zip(zeros, totals, strict=True)), scratch)
+            accumulators.store(dict(zip(zeros, totals, strict=False)), scratch)
+
+    def _load_scalars(self, rows: Rows) -> list[Value]:
+        """The words of a bundle's scalar operands, but for tables."""
+        found = (self.operands[x].load(rows, self.thread.origin) for x in self.scalar_operands)
+        return [word for packets in found for (packet,) in packets.values() for word in packet]
+
+    def _scalars(self, rows: Rows, words: list[Value]) -> list[Environment]:
+        """Those of each row of the bundle. It also moves each table to the bundle's entry."""
+        scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
+
+        def add(x: Node, packets: Packets) -> None:
+            for env, elements in zip(scalars, self.operands[x].unpack(packets), strict=True):
+                env[x] = elements[:1]
+
+        rest = iter(words)
+        for x in self.scalar_operands:
+            array = self.operands[x]
+            count = max(array.size // 4, 1)
+            add(x, {d: [list(itertools.islice(rest, count))] for d in array.distances})
+        for x in self.problem.operands:
+            if x.node in self.tables:
+                ((entry,),) = evaluate.evaluate([self.tables[x.node]], scalars[0])
+                self.operands[x.node] = self.arrays[x.node].at_entry(entry, x.size)
+                if not x.is_row:
+                    add(x.node, self.operands[x.node].load(rows, self.thread.origin))
+        return scalars
 
     def _step(
-        self, number: Value, stager: staging.Stager, accumulators: Accumulators, sums: Sums
+        self,
+        number: Value,
+        stager: staging.Stager,
+        accumulators: Accumulators,
+        sums: Sums,
+        scalar_words: list[Value],
     ) -> list[Value]:
-        thread = self.thread
-        rows = thread.rows(number)
-        scalars: list[Environment] = [{} for _ in self.kernel.bundled_rows]
-        tables = {x.args[0]: x.args[1] for x in self.graph.lookups}
-        # The number of an entry comes from the other operands. It is the same for the bundle.
-        for x in sorted(self.problem.operands, key=lambda x: x.node in tables):
-            if x.node in tables:
-                ((entry,),) = evaluate.evaluate([tables[x.node]], scalars[0])
-                self.operands[x.node] = self.arrays[x.node].at_entry(entry, x.size)
-            if not x.is_row:
-                array = self.operands[x.node]
-                found = array.unpack(array.load(rows, thread.origin))
-                for env, elements in zip(scalars, found, strict=True):
-                    env[x.node] = elements[:1]
+        rows = self.thread.rows(number)
+        scalars = self._scalars(rows, scalar_words)
         step = _Step(rows, stager.span, stager.fetch(number, rows), scalars)
         exchanges = self.kernel.exchanges
         for k, stage in enumerate(self.graph.stages):
@@ -158,8 +191,10 @@ class _Body:
 
     def _reduce(self, step: _Step, stage: Sequence[Node], turn: Value) -> None:
         """Adds a stage's states to the step's scalars. `turn` counts the team's exchanges."""
-        half = turn % 2
-        states = exchange.all_reduce(self.thread, self.shared, half, stage, self._fold(step, stage))
+        states = self._states(step, stage)
+        if turn.equals(0):  # As late as it can be, so that the other blocks have long arrived.
+            exchange.meet(self.thread)
+        states = exchange.all_reduce(self.thread, self.shared, turn, stage, states)
         fields = [field for fold in stage for field in monoids.fields(fold)]
         for env, state in zip(step.scalars, states, strict=True):
             env.update((field, [x]) for field, x in zip(fields, state, strict=True))
@@ -167,6 +202,8 @@ class _Body:
     def _search(self, step: _Step, cutoff: Node, turn: Value) -> None:
         search = selection.Search(cutoff, SEARCH_DIGITS)
         self._hoist_scalars(step, cutoff.args)
+        if turn.equals(0):
+            exchange.meet(self.thread)
 
         def one_round(number: Value, places: list[Value]) -> list[Value]:
             scalars = [
@@ -194,7 +231,7 @@ class _Body:
         needed = nodes.walk(roots, step.scalars[0])
         envs = [dict(env) for env in step.scalars]
         operands = [x for x in self.operands if x.is_row and x in needed]
-        for x, packets in [(x, step.read(x, step.rows, tile)) for x in operands]:
+        for x, packets in step.read(operands, step.rows, tile).items():
             for env, elements in zip(envs, self.operands[x].unpack(packets), strict=True):
                 env[x] = elements
         common = {_IN_ROW: self.thread.in_row(tile.places)} if _IN_ROW in needed else {}
@@ -214,8 +251,35 @@ class _Body:
         terms = nodes.product(factors.left, factors.right)
         return [nodes.select(_IN_ROW, x, 0) for x in (terms, factors.scale)]
 
-    def _fold(self, step: _Step, stage: Sequence[Node]) -> list[State]:
+    def _pick(self, step: _Step, row: int, pick: picks.Pick) -> Value:
+        """One thread of the row loads the value, and the others have zero."""
+        thread = self.thread
+        env = dict(step.scalars[row])
+        ((position,),) = evaluate.evaluate([pick.position], env)
+        position = values.bitcast(position, np.dtype(f"u{position.dtype.itemsize}"))
+        loads = step.rows.exist & thread.leads_team & values.apply("eq", thread.piece, 0)
+        loads &= position < self.problem.length
+        for x in nodes.walk([pick.value], env):
+            if x.is_row and x in self.operands:
+                env[x] = [self.operands[x].load_at(step.rows, row, thread.index(position), loads)]
+        ((value,),) = evaluate.evaluate([pick.value], env)
+        zero = values.constant(0, value.dtype)
+        return values.select(loads, value, zero) + zero  # As in any sum, -0 becomes 0.
+
+    def _states(self, step: _Step, stage: Sequence[Node]) -> list[State]:
         """This thread's state for each row of the bundle."""
+        # In a loop over rows the load would come late, and a search costs less.
+        found = picks.picks_of(self.problem, stage) if self.kernel.steps == 1 else {}
+        rows = range(len(step.scalars))
+        picked = [{x: self._pick(step, row, pick) for x, pick in found.items()} for row in rows]
+        rest = [x for x in stage if x not in found]
+        folded = map(iter, self._fold(step, rest) if rest else [[] for _ in rows])
+        return [
+            [own[x] if x in own else next(state) for x in stage for _ in monoids.fields(x)]
+            for own, state in zip(picked, folded, strict=True)
+        ]
+
+    def _fold(self, step: _Step, stage: Sequence[Node]) -> list[State]:
         self._hoist_scalars(step, [arg for fold in stage for arg in fold.args])
         roots = [x for fold in stage for x in fold.param.state_of(_IN_ROW, *fold.args)]
         scaled = self._scaled(stage)
@@ -237,7 +301,7 @@ class _Body:
             return merged
 
         start = evaluate.identity(stage) * len(step.scalars)
-        flat = staging.sweep(self.thread, step.span, visit, start)
+        flat = staging.sweep(self.thread, step.span, staging.unless_unused(visit), start)
         return [flat[at : at + count] for at in range(0, len(flat), count)]
 
     def _write_rows(self, step: _Step, accumulators: Accumulators, sums: Sums) -> None:
@@ -245,7 +309,7 @@ class _Body:
         roots = [self.values[i] for i in which]
         self._hoist_scalars(step, roots)
 
-        def visit(tile: Tile, carried: list[Value]) -> list[Value]:
+        def write(tile: Tile, _: list[Value]) -> list[Value]:
             size = len(tile.places) * self.kernel.run
             found: dict[int, dict[Cell, list[Value]]] = {i: {} for i in which}
             for row, env in enumerate(self._environments(step, tile, roots)):
@@ -258,6 +322,11 @@ class _Body:
                     accumulators.add(sums, i, tile, found[i])
                 else:
                     self.results[i].store(step.rows, tile, {c: x for c, (x,) in found[i].items()})
+            return list(sums.values())
+
+        def visit(tile: Tile, carried: list[Value]) -> list[Value]:
+            totals = staging.unless_unused(write)(tile, list(sums.values()))
+            sums.update(zip(list(sums), totals, strict=True))
             return carried
 
         if which:

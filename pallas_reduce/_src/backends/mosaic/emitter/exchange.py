@@ -11,7 +11,8 @@ from pallas_reduce._src.backends.mosaic.emitter.evaluate import State
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Thread
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
-from pallas_reduce._src.backends.mosaic.planner.kernel import FOLD_WORDS, WARP
+from pallas_reduce._src.backends.mosaic.planner.kernel import FOLD_WORDS, MBARRIER_BYTES, WARP
+from pallas_reduce._src.dtypes import UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 
@@ -20,9 +21,13 @@ def _masks(first: int, count: int) -> list[int]:
     return [first << bit for bit in range(count.bit_length() - 1)]
 
 
+def _travelling(scalars: Sequence[Value]) -> list[Value]:
+    """Their words. Constants are the same in every thread, so they stay."""
+    return [word for x in scalars if x.constant is None for word in words.of(x)]
+
+
 def _write(address: Address, pitch: int, scalars: Sequence[Value], guard: Value) -> None:
-    """Constants are the same in every thread, so they do not travel."""
-    for i, word in enumerate(word for x in scalars if x.constant is None for word in words.of(x)):
+    for i, word in enumerate(_travelling(scalars)):
         instructions.store(address + i * pitch, 4, [word], guard)
 
 
@@ -57,19 +62,59 @@ def _merge_slots(
     ]
 
 
+def _mbarrier(thread: Thread, buffer: Address, half: Value | int) -> Address:
+    return buffer + thread.kernel.slots_bytes + half * MBARRIER_BYTES
+
+
+def prepare(thread: Thread, buffer: Address) -> None:
+    """Every thread calls this first, and then `meet` before its first `all_reduce`."""
+    if thread.kernel.has_mbarriers:
+        for half in range(2):
+            instructions.create_mbarrier(_mbarrier(thread, buffer, half), thread.leads_block)
+        instructions.publish_mbarriers()
+
+
+def meet(thread: Thread) -> None:
+    if thread.kernel.has_mbarriers:
+        instructions.wait_for_cluster()
+
+
+def _send_and_wait(
+    thread: Thread, mbarrier: Address, parity: Value, slot: Address, scalars: Sequence[Value]
+) -> None:
+    """Fills `slot` in every block of the cluster, and waits until all of this block's are filled.
+
+    A block sends only after a barrier of its own. So whoever has its words knows that it has read
+    those of the turn before, and may overwrite them in the next.
+    """
+    kernel = thread.kernel
+    if not kernel.warp_slots:
+        instructions.block_barrier()
+    sent = _travelling(scalars) or [values.constant(0, UINT32)]
+    instructions.expect_bytes(mbarrier, 4 * len(sent) * kernel.cluster_slots, thread.leads_block)
+    rank = thread.in_block % kernel.cluster
+    target = instructions.in_peer(slot, rank)
+    counter = instructions.in_peer(mbarrier, rank)
+    for i, word in enumerate(sent):
+        sends = thread.in_block < kernel.cluster
+        instructions.send(target + i * kernel.slots_pitch, word, counter, sends)
+    instructions.wait_for_phase(mbarrier, parity)
+
+
 def all_reduce(
-    thread: Thread, buffer: Address, half: Value, stage: Sequence[Node], states: list[State]
+    thread: Thread, memory: Address, turn: Value, stage: Sequence[Node], states: list[State]
 ) -> list[State]:
     """Gives every thread of the team the joint state of each row of its bundle.
 
-    Successive calls must use alternate halves of the buffer. A thread can then only overwrite a
-    slot after a barrier that all its readers have passed.
+    `turn` counts the calls, which use the halves of the buffer in turn. A thread can then only
+    overwrite a slot after a barrier that all its readers have passed.
     """
     kernel = thread.kernel
     masks = _masks(kernel.inner, kernel.lanes)
     states = [evaluate.merge(stage, [state], masks) for state in states]
-    pitch = 4 * (kernel.warp_slots + kernel.cluster_slots)
-    buffer = buffer + half * (pitch * kernel.state_words) + thread.inner * 4
+    pitch = kernel.slots_pitch
+    half = turn % 2
+    buffer = memory + half * (pitch * kernel.state_words) + thread.inner * 4
     step = 4 * kernel.inner
     if kernel.warp_slots:
         warps = kernel.threads // kernel.lanes
@@ -80,14 +125,17 @@ def all_reduce(
         first = buffer + thread.outer * (warps * step)
         states = _merge_slots(thread, stage, states, first, pitch, warps)
     if kernel.cluster_slots:
-        # Blocks push their state to every peer. After the barrier nobody touches another block's
+        # Blocks push their state to every peer. After the wait nobody touches another block's
         # memory, so each may exit when it likes.
         first = buffer + 4 * kernel.warp_slots + thread.outer * (kernel.cluster * step)
-        peer = instructions.in_peer(first + thread.rank * step, thread.in_block % kernel.cluster)
-        _write(
-            peer, pitch, [x for state in states for x in state], thread.in_block < kernel.cluster
-        )
-        instructions.cluster_barrier()
+        slot = first + thread.rank * step
+        flat = [x for state in states for x in state]
+        if kernel.has_mbarriers:
+            _send_and_wait(thread, _mbarrier(thread, memory, half), turn // 2 % 2, slot, flat)
+        else:
+            peer = instructions.in_peer(slot, thread.in_block % kernel.cluster)
+            _write(peer, pitch, flat, thread.in_block < kernel.cluster)
+            instructions.cluster_barrier()
         states = _merge_slots(thread, stage, states, first, pitch, kernel.cluster)
     return states
 

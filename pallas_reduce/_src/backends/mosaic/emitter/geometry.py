@@ -8,7 +8,7 @@ import operator
 
 from pallas_reduce._src.backends.mosaic.emitter import instructions, values
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant, convert
-from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
+from pallas_reduce._src.backends.mosaic.planner.kernel import STUB_VECTORS, WARP, GpuKernel
 from pallas_reduce._src.dtypes import UINT32, UINT64
 from pallas_reduce._src.plan.problem import cdiv
 
@@ -52,6 +52,8 @@ class Tile:
     places: list[VectorPlace]
     slot: Value
     is_plain: bool = True
+    is_used: Value = TRUE  # Whether the thread's warp holds any of it. If not, it may skip it.
+    is_stub: bool = False  # Whether it is only the last few vectors of an odd row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +86,18 @@ class Thread:
         self.inner = self.number % kernel.inner
         self.in_block = self.number // kernel.inner % kernel.threads
         self.outer = self.number // (kernel.inner * kernel.threads)
+        # The first thread of the warp. Odd rows branch on it around shuffles, and after a shuffle
+        # the compiler knows that all lanes agree.
+        lead = self.number - self.lane
+        if kernel.is_odd and kernel.threads >= WARP and kernel.inner == 1:
+            lead = instructions.shuffle(lead, "idx", constant(0, UINT32))
+            self.outer = lead // kernel.threads
         if kernel.outer == 1:
             self.outer = constant(0, UINT32)
         block = instructions.block_index()
         self.rank = block % kernel.cluster
         self.position = self.rank * kernel.threads + self.in_block
+        self.warp = (self.rank * kernel.threads + lead // kernel.inner % kernel.threads) // WARP
         self.piece = self.index(block // kernel.cluster % kernel.pieces)
 
         group = self.index(block // (kernel.cluster * kernel.pieces))
@@ -160,7 +169,7 @@ class Thread:
         if not self.kernel.is_odd:
             return self.index(self.position), team, team - 1
         # Realigning takes from the next lane, so each warp holds one unbroken stretch.
-        first = self.position // WARP * (WARP * count) + self.lane
+        first = self.warp * (WARP * count) + self.lane
         return self.index(first), WARP, (team - WARP) * count + WARP - 1
 
     def plain_tile(self, span: Span, number: Value) -> Tile:
@@ -194,7 +203,12 @@ class Thread:
                 inside = below(first, max(span.stop - offset, 0), most)
                 places.append(VectorPlace(first, offset, inside, u in ends, [u] == ends[-1:]))
             slot = (start - begin) // self.tile_vectors * kernel.unroll
-            tiles.append(Tile(places, constant(slot, UINT32), is_plain=False))
+            is_used = TRUE
+            if kernel.is_odd:
+                lead = self.index(self.warp * (WARP * count))
+                is_used = below(lead, span.stop - start, most - (WARP - 1))
+            is_stub = kernel.is_odd and span.stop - start <= STUB_VECTORS
+            tiles.append(Tile(places, constant(slot, UINT32), False, is_used, is_stub))
         return tiles
 
     def tiles(self, span: Span) -> list[Tile]:
@@ -211,11 +225,18 @@ class Thread:
         """Which of the places' elements exist."""
         run = self.kernel.run
         length = self.kernel.problem.length
-        return [
-            place.number < length // run if place.is_partial and i >= length % run else place.inside
-            for place in places
-            for i in range(run)
-        ]
+        whole = length // run
+
+        def exists(place: VectorPlace, i: int) -> Value:
+            if not place.is_partial or i < length % run:
+                return place.inside
+            return place.number < whole if place.offset < whole else values.FALSE
+
+        return [exists(place, i) for place in places for i in range(run)]
+
+    @property
+    def leads_block(self) -> Value:
+        return values.apply("eq", self.number, 0)
 
     @property
     def leads_team(self) -> Value:

@@ -100,15 +100,14 @@ def store(address: Address, size: int, words: Sequence[Value], guard: Value = TR
         _guarded(text, [address.base, *chunk], guard)
 
 
-def copy_async(target: Address, source: Address, size: int, guard: Value) -> None:
-    """Starts a copy of 4, 8 or 16 bytes to shared memory, or of zeros where `guard` is false."""
+def copy_async(target: Address, source: Address, size: int, read: Value, guard: Value) -> None:
+    """Starts to fill 4, 8 or 16 bytes of shared memory: `read` from `source`, and then zeros."""
     level = "cg" if size == WIDEST else "ca"
     text = f"cp.async.{level}.shared.global [$0+{target.offset}], [$1+{source.offset}], {size}"
-    if guard.equals(True):
-        ptx(f"{text};", [target.base, source.base])
+    if read.equals(size):
+        _guarded(f"{text};", [target.base, source.base], guard)
     else:
-        read = values.select(guard, constant(size, UINT32), constant(0, UINT32))
-        ptx(f"{text}, $2;", [target.base, source.base, read])
+        _guarded(f"{text}, $2;", [target.base, source.base, read], guard)
 
 
 def commit_copies() -> None:
@@ -179,3 +178,36 @@ def cluster_barrier() -> None:
     # Not `.aligned`, since LLVM does not know that it must keep a warp together for inline PTX.
     ptx("barrier.cluster.arrive.release;", [])
     ptx("barrier.cluster.wait.acquire;", [])
+
+
+def create_mbarrier(address: Address, guard: Value) -> None:
+    """Each of its phases ends with one arrival, and with the bytes that this one announces."""
+    _guarded(f"mbarrier.init.shared::cta.b64 [$0+{address.offset}], 1;", [address.base], guard)
+
+
+def publish_mbarriers() -> None:
+    """The cluster may use them after `wait_for_cluster`. This waits for no earlier store."""
+    ptx("fence.mbarrier_init.release.cluster;", [])
+    ptx("barrier.cluster.arrive.relaxed;", [])
+
+
+def wait_for_cluster() -> None:
+    ptx("barrier.cluster.wait.acquire;", [])
+
+
+def expect_bytes(mbarrier: Address, count: int, guard: Value) -> None:
+    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0+{mbarrier.offset}], {count};"
+    _guarded(text, [mbarrier.base], guard)
+
+
+def send(address: Address, word: Value, mbarrier: Address, guard: Value) -> None:
+    """Starts a store to a block of the cluster. That block's mbarrier counts it once it is done."""
+    name = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32"
+    text = f"{name} [$0+{address.offset}], $1, [$2+{mbarrier.offset}];"
+    _guarded(text, [address.base, word, mbarrier.base], guard)
+
+
+def wait_for_phase(mbarrier: Address, parity: Value) -> None:
+    """It acquires for the block alone, whose own memory was written. More would flush the L1."""
+    attempt = f"mbarrier.try_wait.parity.shared::cta.b64 done, [$0+{mbarrier.offset}], $1;"
+    ptx(f"{{.reg .pred done; AGAIN: {attempt} @!done bra AGAIN;}}", [mbarrier.base, parity])

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from pallas_reduce._src.backends.mosaic.emitter import instructions, values
+from pallas_reduce._src.backends.mosaic.emitter import instructions, odd_rows, values
 from pallas_reduce._src.backends.mosaic.emitter.access import GlobalArray, Mode, Packets
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Span, Thread, Tile
 from pallas_reduce._src.backends.mosaic.emitter.instructions import WIDEST, Address
-from pallas_reduce._src.backends.mosaic.emitter.values import Value, constant
-from pallas_reduce._src.backends.mosaic.planner.kernel import Staging
+from pallas_reduce._src.backends.mosaic.emitter.odd_rows import Source
+from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant
+from pallas_reduce._src.backends.mosaic.emitter.words import Words
+from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, Staging
 from pallas_reduce._src.dtypes import UINT32
 from pallas_reduce._src.ir.nodes import Node
 
-Reader = Callable[[Node, Rows, Tile], Packets]
+# The address and the size of each part of a vector in shared memory.
+Slot = list[tuple[Address, int]]
+Reader = Callable[[Sequence[Node], Rows, Tile], dict[Node, Packets]]
 # The tiles that wait in registers, by operand and by the tile's slot.
 Held = dict[tuple[Node, int], Packets]
 Visit = Callable[[Tile, list[Value]], list[Value]]
@@ -35,62 +40,101 @@ def sweep(thread: Thread, span: Span, visit: Visit, carried: list[Value]) -> lis
     return carried
 
 
+def unless_unused(visit: Visit) -> Visit:
+    """The same visit, but not by the warps that hold nothing of a tile."""
+    return lambda tile, old: values.update_if(tile.is_used, lambda: visit(tile, old), old)
+
+
 class Stager:
     """Brings each step's rows on chip.
 
     In shared memory every thread has slots of its own, side by side with its neighbours'. So they
-    need no barrier and have no bank conflicts.
+    need no barrier and have no bank conflicts. Kept weights come first, and then a ring of bundles.
     """
 
     def __init__(
         self, thread: Thread, span: Span, arrays: Mapping[Node, GlobalArray], memory: Address
     ) -> None:
         self.thread = thread
-        self.kernel = thread.kernel
+        self.kernel = kernel = thread.kernel
         self.span = span
         self.arrays = arrays
         self.memory = memory
-        self.staged = [x.node for x in self.kernel.staged]
-        self.slot_bytes = {x.node: self.kernel.slot_bytes(x) for x in self.kernel.staged}
+        self.kept = [x.node for x in kernel.kept]
+        self.staged = [x.node for x in kernel.staged]
+        self.slot_bytes = {x.node: kernel.slot_bytes(x) for x in (*kernel.kept, *kernel.staged)}
         self.copied = [
             x
             for x in self.staged
-            if self.kernel.staging is Staging.SHARED
-            and arrays[x].mode is Mode.VECTOR
+            if kernel.staging is Staging.SHARED
+            and arrays[x].mode in (Mode.VECTOR, Mode.ODD)
             and arrays[x].size >= 4
         ]
+        # Where each row starts, by its operand and its distance from the bundle's first.
+        self.starts: dict[tuple[Node, int], int] = {}
+        start = 0
+        for x, size in self.slot_bytes.items():
+            for distance in arrays[x].distances:
+                self.starts[x, distance] = start
+                start += size * kernel.row_slots
 
-    def _slots(self, x: Node, ring: Value, tile: Tile, u: int) -> list[tuple[Address, int]]:
-        """The address and size of each part of a vector."""
+    def _slots(self, x: Node, distance: int, ring: Value, tile: Tile) -> list[Slot]:
+        """One for each place of a tile. The last is a warp's overhang, which only odd rows have."""
         kernel = self.kernel
-        earlier = self.staged[: self.staged.index(x)]
-        before = sum(self.slot_bytes[other] for other in earlier) * kernel.vectors
+        number = self.thread.number
         size = self.slot_bytes[x]
         part = min(size, WIDEST)
-        first = self.memory + ring * kernel.staging_bytes + self.thread.number * part
-        first += tile.slot * (size * kernel.block_threads)
-        starts = range(before + u * size, before + (u + 1) * size, part)
-        return [(first + start * kernel.block_threads, part) for start in starts]
+        row = self.memory + self.starts[x, distance]
+        if x not in self.kept:
+            row += ring * kernel.staging_bytes
+        first = row + number * part + tile.slot * (size * kernel.block_threads)
+        slots = [
+            [(first + (u * size + at) * kernel.block_threads, part) for at in range(0, size, part)]
+            for u in range(len(tile.places))
+        ]
+        stretch = tile.slot // kernel.unroll * (kernel.block_threads // WARP) + number // WARP
+        overhang = row + kernel.vectors * kernel.block_threads * size + stretch * size
+        return [*slots, [(overhang + at, part) for at in range(0, size, part)]]
 
     def _each_tile(self, act: Callable[[Tile], None]) -> None:
         def visit(tile: Tile, carried: list[Value]) -> list[Value]:
             act(tile)
             return carried
 
-        sweep(self.thread, self.span, visit, [])
+        sweep(self.thread, self.span, unless_unused(visit), [])
+
+    def _sources(self, x: Node, rows: Rows, distance: int, tile: Tile) -> list[Source]:
+        array = self.arrays[x]
+        if array.mode is not Mode.ODD:
+            places = tile.places
+            return [Source(array.locate(rows, distance, s), rows.exist & s.inside) for s in places]
+        start = array.row_start(rows, distance)
+        return odd_rows.sources(array, start, start + self.kernel.problem.length, rows.exist, tile)
+
+    def _copy_tile(self, rows: Rows, ring: Value, tile: Tile) -> None:
+        leads_warp = values.apply("eq", self.thread.lane, 0)
+        for x in self.copied:
+            array = self.arrays[x]
+            for distance in array.distances:
+                slots = self._slots(x, distance, ring, tile)
+                for u, source in enumerate(self._sources(x, rows, distance, tile)):
+                    copies = leads_warp if u == len(tile.places) else TRUE
+                    _start_copy(array, slots[u], source, copies)
 
     def _start_copies(self, rows: Rows, ring: Value) -> None:
-        def copy(tile: Tile) -> None:
-            for x in self.copied:
-                for u, place in enumerate(tile.places):
-                    source = self.arrays[x].locate(rows, 0, place)
-                    guard = rows.exist & place.inside
-                    for i, (target, size) in enumerate(self._slots(x, ring, tile, u)):
-                        instructions.copy_async(target, source + i * size, size, guard)
-
         if self.copied:
-            self._each_tile(copy)
+            self._each_tile(functools.partial(self._copy_tile, rows, ring))
             instructions.commit_copies()
+
+    def _realign(self, operands: list[Node], rows: Rows, ring: Value, tile: Tile) -> None:
+        """Replaces the aligned vectors that were copied by the row's own."""
+        for x in operands:
+            array = self.arrays[x]
+            for distance in array.distances:
+                *slots, overhang = self._slots(x, distance, ring, tile)
+                after = _load(overhang, values.apply("eq", self.thread.lane, 0))
+                start = array.row_start(rows, distance)
+                _store(slots, odd_rows.realigned(array, start, [*map(_load, slots), after]))
 
     def _prefetch(self, operands: list[Node], rows: Rows) -> None:
         for x in operands:
@@ -99,30 +143,34 @@ class Stager:
     def begin(self) -> None:
         for ahead in range(self.kernel.prefetch):
             self._start_copies(self.thread.rows(0, ahead), constant(ahead, UINT32))
+        if self.kept:
+            rows = dataclasses.replace(self.thread.rows(0), exist=self.thread.has_work)
+            self._each_tile(functools.partial(self._share, self.kept, rows, constant(0, UINT32)))
 
     def end(self) -> None:
         if self.copied and self.kernel.prefetch:
             instructions.wait_for_copies(0)
 
-    def _load_tile(
-        self, operands: list[Node], rows: Rows, ring: Value, held: Held, tile: Tile
-    ) -> None:
-        """Brings a tile on chip through registers. All loads are issued before the first store."""
-        for x, packets in [(x, self.arrays[x].load(rows, tile)) for x in operands]:
-            if self.kernel.staging is Staging.REGISTERS:
-                held[x, int(tile.slot.constant)] = packets
-                continue
-            for u, packet in enumerate(packets[0]):
-                for i, (target, size) in enumerate(self._slots(x, ring, tile, u)):
-                    instructions.store(target, size, packet[4 * i : 4 * i + 4])
+    def _share(self, operands: list[Node], rows: Rows, ring: Value, tile: Tile) -> None:
+        """Brings a tile to shared memory through registers. All loads come before any store."""
+        for x, finish in [(x, self.arrays[x].start_load(rows, tile)) for x in operands]:
+            for distance, vectors in finish().items():
+                _store(self._slots(x, distance, ring, tile)[:-1], vectors)
 
-    def _read(self, ring: Value, held: Held, x: Node, rows: Rows, tile: Tile) -> Packets:
-        if x not in self.staged:
-            return self.arrays[x].load(rows, tile)
-        if self.kernel.staging is Staging.REGISTERS:
+    def _staged(self, ring: Value, held: Held, x: Node, tile: Tile) -> Packets:
+        if self.kernel.staging is Staging.REGISTERS and x in self.staged:
             return held[x, int(tile.slot.constant)]
-        slots = [self._slots(x, ring, tile, u) for u in range(len(tile.places))]
-        return {0: [[w for part in slot for w in instructions.load(*part)] for slot in slots]}
+        distances = self.arrays[x].distances
+        return {d: list(map(_load, self._slots(x, d, ring, tile)[:-1])) for d in distances}
+
+    def _read(
+        self, ring: Value, held: Held, operands: Sequence[Node], rows: Rows, tile: Tile
+    ) -> dict[Node, Packets]:
+        others = (x for x in operands if x not in self.slot_bytes)
+        started = {x: self.arrays[x].start_load(rows, tile) for x in others}
+        return {
+            x: started[x]() if x in started else self._staged(ring, held, x, tile) for x in operands
+        }
 
     def fetch(self, step: Value, rows: Rows) -> Reader:
         """Starts the step's reads, and returns the way to its tiles."""
@@ -133,13 +181,44 @@ class Stager:
         self._start_copies(thread.rows(step, kernel.prefetch), (step + kernel.prefetch) % depth)
         loaded = [x for x in self.staged if x not in self.copied]
         held: Held = {}
-        if kernel.staging is Staging.SHARED and self.span.plain > 1 and kernel.steps == 1:
-            self._prefetch(loaded, rows)  # The loop below has only one tile in flight.
-        if loaded:
-            self._each_tile(functools.partial(self._load_tile, loaded, rows, ring, held))
+        if kernel.staging is Staging.REGISTERS:
+            started = {
+                (x, int(tile.slot.constant)): self.arrays[x].start_load(rows, tile)
+                for tile in thread.tiles(self.span)
+                for x in loaded
+            }
+            held = {key: finish() for key, finish in started.items()}
+        elif loaded:
+            if self.span.plain > 1 and kernel.steps == 1:
+                self._prefetch(loaded, rows)  # The loop below has only one tile in flight.
+            self._each_tile(functools.partial(self._share, loaded, rows, ring))
         if kernel.steps > 1:
             others = [x.node for x in kernel.streamed if x.node not in self.copied]
             self._prefetch(others, thread.rows(step, 1))
         if self.copied:
             instructions.wait_for_copies(kernel.prefetch)
+        if odd := [x for x in self.copied if self.arrays[x].mode is Mode.ODD]:
+            self._each_tile(functools.partial(self._realign, odd, rows, ring))
         return functools.partial(self._read, ring, held)
+
+
+def _load(slot: Slot, guard: Value = TRUE) -> Words:
+    return [word for part in slot for word in instructions.load(*part, guard)]
+
+
+def _store(slots: Sequence[Slot], vectors: Sequence[Words]) -> None:
+    for slot, vector in zip(slots, vectors, strict=True):
+        for i, (target, size) in enumerate(slot):
+            instructions.store(target, size, vector[4 * i : 4 * i + 4])
+
+
+def _start_copy(array: GlobalArray, slot: Slot, source: Source, guard: Value) -> None:
+    """What is not read becomes zeros."""
+    for i, (target, size) in enumerate(slot):
+        read = constant(size, UINT32)
+        if source.left is not None:
+            elements = values.convert(values.apply("min", source.left, array.width), UINT32)
+            there = values.apply("max", elements * (array.bits // 8), i * size)
+            read = values.apply("min", there - i * size, size)
+        read = values.select(source.is_needed, read, constant(0, UINT32))
+        instructions.copy_async(target, source.address + i * size, size, read, guard)

@@ -97,6 +97,7 @@ def constant(number: ArrayLike, dtype: np.dtype) -> Value:
 
 
 TRUE = constant(True, BOOL)
+FALSE = constant(False, BOOL)
 
 
 def mlir_type(dtype: np.dtype) -> ir.Type:
@@ -147,6 +148,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "rem": np.fmod,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     **{name: getattr(operator, name) for name in COMPARISONS},
 }
 
@@ -163,8 +165,8 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
         is_exact = op == "div" and b.constant is not None and b.constant >= 1
         return a * (1 / b.constant) if is_exact and np.frexp(b.constant)[0] == 0.5 else None
     for x, y in ((a, b), (b, a)):
-        if y.equals(0) and op in ("add", "or", "mul", "and"):
-            return x if op in ("add", "or") else y
+        if y.equals(0) and op in ("add", "or", "xor", "mul", "and"):
+            return y if op in ("mul", "and") else x
         if y.equals(1) and (op == "mul" or (op == "and" and y.dtype == BOOL)):
             return x
     if (op == "sub" and b.equals(0)) or (op == "div" and b.equals(1)):
@@ -312,6 +314,22 @@ def update_if(condition: Value, update: Callable[[], list[Value]], old: list[Val
     with ir.InsertionPoint(op.else_block):
         scf.yield_([x.mlir for x in old])
     return [Value(x.dtype, register) for x, register in zip(old, op.results, strict=True)]
+
+
+def switch(
+    number: Value, cases: range, body: Callable[[int], list[Value]], results: int = 0
+) -> list[Value]:
+    """`body(number)`, which gives so many words, from a copy of its code for each case."""
+    if number.constant is not None:
+        return body(int(number.constant))
+    if len(cases) == 1:
+        return body(cases[0])
+    half = len(cases) // 2
+    op = scf.IfOp((number < cases[half]).mlir, [mlir_type(UINT32)] * results, has_else=True)
+    for block, own in ((op.then_block, cases[:half]), (op.else_block, cases[half:])):
+        with ir.InsertionPoint(block):
+            scf.yield_([x.mlir for x in switch(number, own, body, results)])
+    return [Value(UINT32, register) for register in op.results]
 
 
 def loop(

@@ -98,18 +98,3 @@ def from_lane(x: Value, lane: Value) -> Value:
     if x.constant is not None:
         return x
     return element([instructions.shuffle(word, "idx", lane) for word in of(x)], 0, x.dtype)
-
-
-def window(low: Words, high: Words, start: Value, bits: int) -> Words:
-    """One vector's worth of `low + high`, from element `start` on."""
-    words = [*low, *high]
-    count = len(low)
-    start = convert(start, UINT32) * bits
-    step = count // 2
-    while step * 32 >= max(bits, 32):
-        far = values.apply("ne", start & (32 * step), 0)
-        words = [values.select(far, words[i + step], words[i]) for i in range(count + step)]
-        step //= 2
-    if bits >= 32:
-        return words[:count]
-    return [instructions.funnel(words[i], words[i + 1], start) for i in range(count)]

@@ -7,8 +7,8 @@ import dataclasses
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.mosaic.planner import teams
-from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel, Staging
-from pallas_reduce._src.backends.mosaic.planner.thresholds import THRESHOLDS as T
+from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange, Finish, GpuKernel, Staging
+from pallas_reduce._src.backends.mosaic.planner.thresholds import thresholds_for
 from pallas_reduce._src.ir import float8
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import KIB, Gpu
@@ -24,22 +24,24 @@ OPTIONS: Options = {
     "vector": (4, 8, 2, 16, 1, 32),
     "unroll": (2, 4, 8, 1),
     "staging": tuple(staging.value for staging in Staging),
+    "exchange": tuple(exchange.value for exchange in Exchange),
 }
 
 
 def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
     """Fills blocks with teams, and shares the looped dimensions among those that run at once."""
+    t = thresholds_for(gpu)
     problem = kernel.problem
     team = kernel.threads * kernel.inner
-    kernel = dataclasses.replace(kernel, outer=max(T.smallest_block // team, 1))
+    kernel = dataclasses.replace(kernel, outer=max(t.smallest_block // team, 1))
     if not problem.looped:
         return kernel
     blocks = gpu.multiprocessors
     if kernel.cluster > 2:
-        blocks = int(blocks * T.cluster_occupancy)
+        blocks = int(blocks * t.cluster_occupancy)
     blocks = max(blocks // kernel.cluster // kernel.pieces, 1)
     # One large block per multiprocessor: the grid then runs in one wave whatever its registers.
-    largest = teams.summing_block(problem, kernel.vector)
+    largest = teams.summing_block(t, problem, kernel.vector)
     while kernel.block_threads < largest and blocks * kernel.teams < kernel.bundles(
         problem.batch_axes
     ):
@@ -51,7 +53,7 @@ def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
         whole = cdiv(parts, kernel.teams) if parts == looped else max(parts // kernel.teams, 1)
         parts = whole * kernel.teams
     # Further whole waves of blocks, where a thread's running sum would lose accuracy.
-    return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * T.summed_steps))
+    return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * t.summed_steps))
 
 
 def _spread(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
@@ -83,23 +85,51 @@ def _fits(kernel: GpuKernel, gpu: Gpu) -> bool:
 
 
 def _with_staging(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+    t = thresholds_for(gpu)
     problem = kernel.problem
     if not (problem.looped or problem.graph.reread):
         return kernel
-    values = kernel.vectors * max(kernel.vector, 2)
+    values = (kernel.vectors - kernel.has_stub) * max(kernel.vector, 2)
     held = values * sum(map(_registers_per_value, kernel.streamed))
-    if not problem.looped and values <= T.register_values and held <= T.row_registers:
+    if not problem.looped and values <= t.register_values and held <= t.row_registers:
         return dataclasses.replace(kernel, staging=Staging.REGISTERS)
-    for prefetch in range(min(T.prefetch, kernel.steps - 1), -1, -1):
+    for prefetch in range(min(t.prefetch, kernel.steps - 1), -1, -1):
         shared = dataclasses.replace(kernel, staging=Staging.SHARED, prefetch=prefetch)
         if _fits(shared, gpu):
             return shared
     return kernel
 
 
+def _sharing_weights(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+    """Reads weights for several rows at once, if there is room. No row's bits change."""
+    t = thresholds_for(gpu)
+    problem = kernel.problem
+    if kernel.staging is not Staging.SHARED or not problem.batch_axes:
+        return kernel
+    if kernel.steps > 1:
+        keeping = dataclasses.replace(kernel, keeps_weights=True)
+        for prefetch in range(kernel.prefetch, max(kernel.prefetch - 2, 0), -1):
+            if _fits(found := dataclasses.replace(keeping, prefetch=prefetch), gpu):
+                return found
+        return keeping if _fits(keeping, gpu) else kernel
+    d = problem.batch_axes[-1]
+    rows = teams.rows_beside_weights(t, problem)
+    while rows > 1:
+        bundle = (*kernel.bundle[:d], rows, *kernel.bundle[d + 1 :])
+        found = dataclasses.replace(kernel, bundle=bundle)
+        fills = rows <= problem.shape[d] and found.grid * found.cluster >= gpu.multiprocessors
+        has_room = found.staging_bytes <= t.block_bytes * t.slack and _fits(found, gpu)
+        if fills and has_room and found.weights:
+            return found
+        rows //= 2
+    return kernel
+
+
 def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
     """The block and the staging apply where they fit this batch. They change no row's bits."""
+    t = thresholds_for(gpu)
     kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu)
+    kernel = dataclasses.replace(kernel, exchange=Exchange(settings.get("exchange", "async")))
     if "block" in settings and not kernel.problem.looped:
         outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
         kernel = dataclasses.replace(kernel, outer=outer)
@@ -107,10 +137,10 @@ def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
     if "staging" in settings and settings["staging"] != kernel.staging:
         asked = dataclasses.replace(kernel, staging=Staging(settings["staging"]), prefetch=0)
         held = asked.vectors * max(asked.vector, 2) if asked.staging is Staging.REGISTERS else 0
-        kernel = asked if held <= T.row_registers and _fits(asked, gpu) else kernel
+        kernel = asked if held <= t.row_registers and _fits(asked, gpu) else kernel
     if not _fits(kernel, gpu):
         raise ValueError("its exchange buffer does not fit the shared memory")
-    return kernel
+    return _sharing_weights(kernel, gpu)
 
 
 def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:

@@ -21,6 +21,9 @@ WARP = 32
 FOLD_WORDS = 16
 # The bits that a round of a search finds. Two halve the barriers, and cost no more instructions.
 SEARCH_DIGITS = 2
+MBARRIER_BYTES = 8
+# So few vectors at the end of an odd row move element by element.
+STUB_VECTORS = 4
 
 
 class Schedule(enum.StrEnum):
@@ -38,6 +41,13 @@ class Staging(enum.StrEnum):
     REGISTERS = "registers"
     SHARED = "shared"
     GLOBAL = "global"
+
+
+class Exchange(enum.StrEnum):
+    """How a cluster's blocks hand each other their states. It never changes a result's bits."""
+
+    ASYNC = "async"  # `st.async`, counted by an mbarrier in the block that receives it.
+    BARRIER = "barrier"  # Plain stores, and a cluster barrier: a GPU-wide fence and an L1 flush.
 
 
 class Finish(enum.Enum):
@@ -65,6 +75,7 @@ class GpuKernel:
       prefetch: how many rows ahead a looping team copies into shared memory.
       idle: how many of a block's teams have no rows, so that few rows still fill the chip.
       converts_float8: whether it may use the instructions for 8-bit floats.
+      keeps_weights: whether a looping team keeps in shared memory the rows that all steps read.
     """
 
     problem: Problem
@@ -82,6 +93,8 @@ class GpuKernel:
     finish: Finish = Finish.STORE
     idle: int = 0
     converts_float8: bool = False
+    exchange: Exchange = Exchange.ASYNC
+    keeps_weights: bool = False
 
     @property
     def block_threads(self) -> int:
@@ -123,6 +136,12 @@ class GpuKernel:
         last = self.problem.length - (self.pieces - 1) * self.piece
         longest = max(last, self.piece) if self.pieces > 1 else last
         return cdiv(longest, self.run * self.threads * self.cluster)
+
+    @property
+    def has_stub(self) -> bool:
+        """Whether only the last few vectors of an odd row make a thread hold one more."""
+        rest = cdiv(self.problem.length, self.run) % (self.threads * self.cluster)
+        return self.is_odd and 0 < rest <= STUB_VECTORS
 
     @property
     def bundled_rows(self) -> list[tuple[int, ...]]:
@@ -194,11 +213,43 @@ class GpuKernel:
         return max(4, self.vector * dtypes.bits(x.dtype) // 8)
 
     @property
+    def weights(self) -> list[Access]:
+        """The row operands that are the same for all rows of a team."""
+        problem = self.problem
+        tables = {x.args[0] for x in problem.graph.lookups}
+        rows = (x for x in problem.operands if x.is_row and x.node not in tables)
+        shared = [d for d in problem.batch_axes if d in problem.looped or self.bundle[d] > 1]
+        return [x for x in rows if all(x.shape[d] == 1 for d in shared)]
+
+    @property
+    def kept(self) -> list[Access]:
+        return self.weights if self.keeps_weights else []
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(map(self.slot_bytes, self.kept)) * self.row_slots
+
+    @property
+    def staged_rows(self) -> int:
+        """How many rows of each staged operand a team holds. Columns lie within a vector."""
+        return math.prod(self.bundle[:-1] if self.problem.is_columnar else self.bundle)
+
+    @property
+    def overhang_slots(self) -> int:
+        """For one operand. A warp's stretch of an odd row reaches into one more aligned vector."""
+        return cdiv(self.vectors, self.unroll) * self.block_threads // WARP if self.is_odd else 0
+
+    @property
+    def row_slots(self) -> int:
+        """A block's slots for one row of each team. Rows start at whole lines of 128 bytes."""
+        return self.vectors * self.block_threads + cdiv(self.overhang_slots, 8) * 8
+
+    @property
     def staging_bytes(self) -> int:
-        """For one row of each team."""
+        """For one bundle of each team."""
         if self.staging is not Staging.SHARED:
             return 0
-        return sum(map(self.slot_bytes, self.staged)) * self.vectors * self.block_threads
+        return sum(map(self.slot_bytes, self.staged)) * self.row_slots * self.staged_rows
 
     @property
     def exchanges(self) -> list[int]:
@@ -227,9 +278,23 @@ class GpuKernel:
         return self.cluster * self.teams if self.cluster > 1 else 0
 
     @property
+    def slots_pitch(self) -> int:
+        """The bytes from one word of a state to the next."""
+        return 4 * (self.warp_slots + self.cluster_slots)
+
+    @property
+    def slots_bytes(self) -> int:
+        """Stages use two halves in turn, so that each needs only one barrier."""
+        return 2 * self.state_words * self.slots_pitch
+
+    @property
+    def has_mbarriers(self) -> bool:
+        return self.cluster > 1 and self.exchange is Exchange.ASYNC
+
+    @property
     def exchange_bytes(self) -> int:
-        """Stages use the buffer's halves in turn, so that each needs only one barrier."""
-        return cdiv(2 * 4 * self.state_words * (self.warp_slots + self.cluster_slots), 128) * 128
+        mbarriers = 2 * MBARRIER_BYTES if self.has_mbarriers else 0
+        return cdiv(self.slots_bytes + mbarriers, 128) * 128
 
     @property
     def shared_bytes(self) -> int:
@@ -237,7 +302,8 @@ class GpuKernel:
         is_periodic = any(isinstance(how, PeriodicSum) for how in self.row_sums.values())
         exchanges_sums = several_warps or (is_periodic and self.threads > self.lanes)
         folding = 4 * FOLD_WORDS * self.block_threads if exchanges_sums else 0
-        return self.exchange_bytes + max(self.staging_bytes * (self.prefetch + 1), folding)
+        rows = self.kept_bytes + self.staging_bytes * (self.prefetch + 1)
+        return self.exchange_bytes + max(rows, folding)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -284,6 +350,8 @@ class GpuKernel:
             facts.append(f"cluster of {self.cluster}")
         if self.pieces > 1:
             facts.append(f"{self.pieces} pieces")
+        if self.staged and self.staged_rows > 1:
+            facts.append(f"{self.staged_rows} rows at once")
         if self.staged:
             facts.append(f"row in {self.staging}")
         if self.problem.looped:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_reduce._src.plan.hardware import KIB
+from pallas_reduce._src.plan.hardware import KIB, Gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +51,15 @@ class Thresholds:
 
     # Three blocks of this size share a multiprocessor, so that loads overlap stores.
     block_bytes: int = 64 * KIB
+    # They still do with this much more, which a row's last vector may take.
+    slack: float = 1.125
     cluster_block_bytes: int = 32 * KIB
     # Exchange buffers, and what the driver keeps for itself.
     reserved_shared_bytes: int = 20 * KIB
     prefetch: int = 2
+    # Weights of a row that waits in shared memory come through the L2 cache. Up to this many rows
+    # share one read of them.
+    rows_beside_weights: int = 4
     # The most rows that a thread adds up one after another, which bounds the rounding error.
     summed_steps: int = 512
 
@@ -75,4 +80,19 @@ class Thresholds:
     vectors_beside_columns: int = 4
 
 
-THRESHOLDS = Thresholds()
+# By compute capability. The defaults are Hopper's.
+TABLE = {
+    # Three blocks must share less memory.
+    (8, 0): Thresholds(block_bytes=48 * KIB),
+    (8, 6): Thresholds(block_bytes=32 * KIB),
+    (9, 0): Thresholds(),
+    # Twice the bandwidth for each multiprocessor needs twice the bytes in flight.
+    (10, 0): Thresholds(prefetch=4),
+    # Blackwell for desktops has the shared memory of Ampere for desktops.
+    (12, 0): Thresholds(block_bytes=32 * KIB),
+}
+
+
+def thresholds_for(gpu: Gpu) -> Thresholds:
+    """Those of its architecture, or else of the last one before it."""
+    return TABLE[max((key for key in TABLE if key <= gpu.compute_capability), default=min(TABLE))]
