@@ -21,7 +21,8 @@ docs: $(VENV)/development
 	$(PYTHON) -m tools.api_reference
 
 static: $(VENV)/development
-	$(PYTHON) -m benchmarks static
+	$(PYTHON) -m benchmarks static --save-estimates
+	$(PYTHON) -m benchmarks static --save-estimates --architecture blackwell
 
 # Each of the next three ends within 10 minutes. Here each part runs even if the other fails.
 gpu:

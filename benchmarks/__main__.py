@@ -44,6 +44,15 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--gpu-cases", type=int, metavar="BYTES", help="the GPU's cases at this size, on any device"
     )
+    parser.add_argument(
+        "--architecture",
+        default="hopper",
+        choices=["hopper", "blackwell"],
+        help="what `static` compiles for: an H100 and an H200, or a B200",
+    )
+    parser.add_argument(
+        "--save-estimates", action="store_true", help="keep those of `static` for timed runs"
+    )
     return parser.parse_args()
 
 
@@ -64,10 +73,27 @@ def _timed(args: argparse.Namespace, saved: pathlib.Path) -> int:
         report = timed.run(
             chosen, args.seconds, args.limit, lambda r: saved.write_text(json.dumps(r)), rivals
         )
+    print(*timed.summary(report["rows"]), sep="\n")
     for name, reason in rivals.left_out.items():
         print(f"Left out {name}: {reason}")
     print(f"Wrote {saved}: {len(report['failed'])} failed, {len(report['not_run'])} not run.")
     return 1 if report["failed"] else 0
+
+
+def _static(args: argparse.Namespace) -> int:
+    from benchmarks import decoding, heads, language, programs, static
+
+    gpus = ["h100", "h200"] if args.architecture == "hopper" else ["b200"]
+    verdicts = [static.print_counts([args.only], gpus, saves=args.save_estimates)]
+    if args.architecture == "hopper":
+        tables = (
+            programs.print_bytes,
+            heads.print_counts,
+            language.print_counts,
+            decoding.print_counts,
+        )
+        verdicts += [table([args.only]) for table in tables]
+    return 0 if all(verdicts) else 1
 
 
 def _rehearse(args: argparse.Namespace) -> int:
@@ -96,17 +122,7 @@ def main() -> int:
     status = 0
     if args.mode == "static":
         os.environ["JAX_PLATFORMS"] = "cpu"
-        from benchmarks import decoding, heads, language, programs, static
-
-        tables = (
-            static.print_counts,
-            programs.print_bytes,
-            heads.print_counts,
-            language.print_counts,
-            decoding.print_counts,
-        )
-        verdicts = [table([args.only]) for table in tables]
-        return 0 if all(verdicts) else 1
+        return _static(args)
     if args.mode == "rehearse":
         os.environ["JAX_PLATFORMS"] = "cpu"
         return _rehearse(args)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 import pallas_reduce as pr
-from benchmarks import programs, static
+from benchmarks import counts, programs
 from benchmarks.workloads import Shape, Struct, nbytes
 from pallas_reduce._src.plan.hardware import GPUS
 
@@ -146,11 +146,10 @@ def _count(product: Product) -> tuple[list[str], bool]:
     (record,) = pr.explain(product.ours, product.arguments, target="h100")
     assert record.backend == "mosaic", record.reason
     kernels = record.plan.kernels
-    parts = [static.kernel_figures(kernel) for kernel in kernels]
-    moved, instructions = (
-        sum(part[name] for part in parts) / product.floor for name in ("moved", "instructions")
-    )
-    spills = sum(part["spills"] for part in parts)
+    total = counts.in_turn([counts.of_kernel(kernel) for kernel in kernels])
+    moved = total.moved / product.floor
+    instructions = total.instructions / product.floor
+    spills = total.spill_bytes
     # The rows of a smaller matrix are spread over the chip, and no longer share a widened vector.
     is_large = math.prod(product.shape) >= 4096**2
     has_goal = is_large and product.vectors == 1 and not product.transposed
@@ -160,7 +159,7 @@ def _count(product: Product) -> tuple[list[str], bool]:
         moved <= _MOST_BYTES or product.vectors > 8,
         instructions <= _INSTRUCTION_GOALS.get(product.format, np.inf) or not has_goal,
     ]
-    registers = f"{max(part['registers'] for part in parts)}, {spills}"
+    registers = f"{total.registers}, {spills}"
     cells = [str(product), str(kernels[0].grid), f"{moved:.3f}", f"{instructions:.1f}", registers]
     return cells, all(goals)
 

@@ -13,10 +13,14 @@ import jax
 import numpy as np
 
 from benchmarks.workloads import with_gradients
+from pallas_reduce._src.backends.llvm.runtime.launch import cores
 
 Thunk = Callable[[], Any]
 # torch.compile takes seconds for each shape, so it gets only these row lengths.
 _COMPILED_LENGTHS = (4096, 131072)
+_COMPILED_LENGTHS_ON_A_CPU = range(900, 1100)
+# The peers whose formulas stand in this folder, and whose results are therefore checked.
+WRITTEN_HERE = ("hand-written", "onnxruntime")
 _IN_TORCH = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
 
 
@@ -58,9 +62,12 @@ def as_jax(arrays: Sequence[Any]) -> list[jax.Array]:
     return [x if isinstance(x, jax.Array) else jax.dlpack.from_dlpack(x) for x in arrays]
 
 
-def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
+def _torch(
+    op: str, args: Sequence[jax.Array], backward: bool, *, compiles: bool = False
+) -> Thunk | None:
     length = _row_length(args, backward)
-    if op not in _IN_TORCH or (_on_gpu() and length not in _COMPILED_LENGTHS):
+    lengths = _COMPILED_LENGTHS if _on_gpu() else _COMPILED_LENGTHS_ON_A_CPU
+    if op not in _IN_TORCH or (compiles and length not in lengths):
         return None
     torch = _need("torch")
     functional = torch.nn.functional
@@ -70,7 +77,7 @@ def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
         "rms_norm": lambda x, w: functional.rms_norm(x, (length,), w, 1e-6),
         "cross_entropy": lambda x, y: functional.cross_entropy(x.float(), y, reduction="none"),
     }[op]
-    if _on_gpu():
+    if compiles:
         torch.compiler.reset()
         fn = torch.compile(fn, dynamic=False)
     tensors = list(map(_tensor, args))
@@ -79,6 +86,47 @@ def _torch(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
     cotangent, *operands = tensors
     moving = [x.requires_grad_() for x in operands if x.is_floating_point()]
     return lambda: torch.autograd.grad(fn(*operands), moving, cotangent)
+
+
+def _onnx_runtime(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
+    """One operator, with its arrays bound in place. It has no training, and no bfloat16."""
+    if op not in _IN_TORCH or backward or args[0].dtype != np.float32:
+        return None
+    runtime = _need("onnxruntime")
+    helper = _need("onnx").helper
+    operator, attributes = {
+        "softmax": ("Softmax", {}),
+        "layer_norm": ("LayerNormalization", {"epsilon": 1e-6}),
+        "rms_norm": ("RMSNormalization", {"epsilon": 1e-6}),
+        "cross_entropy": ("SoftmaxCrossEntropyLoss", {"reduction": "none"}),
+    }[op]
+    inputs = {f"x{i}": np.array(x) for i, x in enumerate(args)}
+    result = np.empty_like(inputs["x1" if op == "cross_entropy" else "x0"], np.float32)
+
+    def described(name: str, x: np.ndarray) -> Any:
+        kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+        return helper.make_tensor_value_info(name, kind, x.shape)
+
+    node = helper.make_node(operator, list(inputs), ["y"], **attributes)
+    operands = [described(name, x) for name, x in inputs.items()]
+    graph = helper.make_graph([node], op, operands, [described("y", result)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = cores()
+    # Its idle threads would otherwise spin through the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for name, x in inputs.items():
+        binding.bind_cpu_input(name, x)
+    binding.bind_ortvalue_output("y", runtime.OrtValue.ortvalue_from_numpy(result))
+
+    def run() -> list[np.ndarray]:
+        session.run_with_iobinding(binding)
+        return [result]
+
+    run.operands = inputs  # The binding does not keep them alive.
+    return run
 
 
 def _old_pallas(op: str, args: Sequence[jax.Array], backward: bool) -> Thunk | None:
@@ -118,11 +166,12 @@ class Peers:
 
     def __init__(self, *, torch_compile: bool) -> None:
         self.left_out: dict[str, str] = {}
-        self.builders = {"torch": _torch}
+        compiled = functools.partial(_torch, compiles=True)
+        self.builders = {"torch": _torch, "torch.compile": compiled, "onnxruntime": _onnx_runtime}
         if _on_gpu():
             self.builders = {"pallas.ops": _old_pallas, "hand-written": _by_hand}
             if torch_compile:
-                self.builders["torch.compile"] = _torch
+                self.builders["torch.compile"] = compiled
             else:
                 self.left_out["torch.compile"] = "it compiles slowly, and needs --torch-compile"
 

@@ -16,13 +16,15 @@ import jax
 import jax.numpy as jnp
 
 import pallas_reduce as pr
-from benchmarks import peers
+from benchmarks import estimates, peers
 from benchmarks.workloads import WORKLOADS, Shape, nbytes, rows_of
 from pallas_reduce._src.plan.hardware import processor
 
 Thunk = Callable[[], Any]
 MAIN_OPS = ("softmax", "layer_norm", "rms_norm", "cross_entropy")
-CPU_SHAPES = ((4096, 1024), (512, 8192), (64, 50257), (262144, 16))
+# About 4M values each. The main operations are compared with every peer on the first three.
+PEER_SHAPES = ((102400, 40), (4096, 1000), (128, 32000))
+CPU_SHAPES = ((4096, 1024), (262144, 16))
 _OVER_VOCABULARIES = ("entropy", "kl_divergence", "js_divergence")
 # Cases that are compiled side by side. Nothing is compiled while a case is timed.
 _BATCH = 6
@@ -43,10 +45,13 @@ class Case:
     axis: int = -1
     layers: int = 1
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         where = "" if self.axis == -1 else f" axis {self.axis}"
-        layers = "" if self.layers == 1 else f" x {self.layers}"
-        return f"{self.op} {self.dtype}{list(self.shape)}{where}{layers}"
+        return f"{self.op} {self.dtype}{list(self.shape)}{where}"
+
+    def __str__(self) -> str:
+        return self.name if self.layers == 1 else f"{self.name} x {self.layers}"
 
 
 def gpu_cases(size: int = 256 * 2**20) -> list[Case]:
@@ -82,7 +87,8 @@ def cpu_cases() -> Iterator[Case]:
             if "gemv" in op:
                 yield Case(op, (4096, 4096), dtype)
                 continue
-            yield from (Case(op, s, dtype) for s in CPU_SHAPES[:: 1 if op in MAIN_OPS else 3])
+            shapes = (*PEER_SHAPES, CPU_SHAPES[1]) if op in MAIN_OPS else CPU_SHAPES
+            yield from (Case(op, shape, dtype) for shape in shapes)
             yield Case(op, CPU_SHAPES[0], dtype, 0)
             if op in _OVER_VOCABULARIES:
                 yield Case(op, (32, 128256), dtype)
@@ -209,16 +215,16 @@ def measure(
     if not disagreement <= 1:
         raise AssertionError(f"the results differ from plain JAX's, by {disagreement:.3g} bounds")
     thunks |= rivals.contenders(case.op, case.axis, args, trial.backward)
-    if "hand-written" in thunks:
-        theirs = peers.as_jax(thunks["hand-written"]())
-        if not _disagreement(theirs, thunks["xla"]()) <= 1:
-            raise AssertionError("the hand-written kernel's results differ from plain JAX's")
+    for name in thunks.keys() & peers.WRITTEN_HERE:
+        if not _disagreement(peers.as_jax(thunks[name]()), thunks["xla"]()) <= 1:
+            raise AssertionError(f"the results of {name} differ from plain JAX's")
     records = pr.explain(trial.programs["ours"][0], *args)
     calls = 1 if jax.default_backend() == "cpu" else _QUEUED_ON_A_GPU
     return dataclasses.asdict(case) | {
         "direction": "forward + backward" if trial.backward else "forward",
         "ran_as": [f"{r.backend} {r.schedule or ''}".strip() for r in records],
         "floor_bytes": trial.floor,
+        "estimated_share": estimates.saved(jax.devices()[0].device_kind, case.name, trial.backward),
         "seconds": _seconds(thunks, budget, calls),
     }
 
@@ -226,7 +232,35 @@ def measure(
 def _describe(row: dict[str, Any]) -> str:
     ours = row["seconds"]["ours"]
     ratios = [f"{t / ours:.2f}x {name}" for name, t in row["seconds"].items() if name != "ours"]
+    if row["estimated_share"]:
+        ratios[1] += f" (estimated: {row['estimated_share']:.2f})"
     return ", ".join([f"{row['direction']}: {row['floor_bytes'] / ours / 1e9:.1f} GB/s", *ratios])
+
+
+def summary(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """The main operations on `PEER_SHAPES`: a line for each, and one for all."""
+    cells = [x for x in rows if x["op"] in MAIN_OPS and tuple(x["shape"]) in PEER_SHAPES]
+    if not cells:
+        return []
+
+    def over_peers(row: dict[str, Any]) -> float:
+        times = row["seconds"]
+        return min(t for name, t in times.items() if name not in ("ours", "copy")) / times["ours"]
+
+    def of_a_copy(row: dict[str, Any]) -> float:
+        return row["seconds"]["copy"] / row["seconds"]["ours"]
+
+    lines: dict[str, list[str]] = {}
+    for row in cells:
+        line = lines.setdefault(f"{row['op']} | {row['direction']}", [])
+        line.append(f"{over_peers(row):.2f} ({of_a_copy(row):.2f})")
+    leads = list(map(over_peers, cells))
+    return [
+        "Speed-up over the fastest peer (share of a copy's speed), by dtype and then by length:",
+        *(f"| {name} | {' | '.join(line)} |" for name, line in lines.items()),
+        f"Over the fastest peer: median {statistics.median(leads):.2f}, worst {min(leads):.2f}."
+        f" Median share of a copy: {statistics.median(map(of_a_copy, cells)):.2f}.",
+    ]
 
 
 def run(

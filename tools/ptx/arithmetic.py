@@ -5,6 +5,7 @@ An `.approx` instruction gives the correctly rounded result, so its true error i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
@@ -48,7 +49,7 @@ def _extreme(pick: Formula, negative: bool, keeps_nan: bool) -> Formula:
         best = np.where(a == b, zeros, pick(a, b))
         return np.where(np.isnan(a) | np.isnan(b), np.nan, best) if keeps_nan else best
 
-    return extreme
+    return lambda *args: functools.reduce(extreme, args)  # Blackwell's take three.
 
 
 def _float(op: str, instruction: Instruction, t: str) -> Decoded:

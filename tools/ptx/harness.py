@@ -87,12 +87,14 @@ def compile_kernel(kernel: GpuKernel) -> emulator.Launch:
     return _launches[kernel]
 
 
-def report_kernel(kernel: GpuKernel) -> offline.Report:
+def report_kernel(kernel: GpuKernel, gpu: str = "h100") -> offline.Report:
     """What the compiler itself says about the same kernel."""
     graph = kernel.problem.graph
     graph = dataclasses.replace(graph, name=f"{graph.name}_{next(_serial)}")
     renamed = dataclasses.replace(kernel, problem=kernel.problem.with_graph(graph))
-    return offline.report_of(functools.partial(_REAL_LAUNCH, renamed), _operands_of(kernel))
+    return offline.report_of(
+        functools.partial(_REAL_LAUNCH, renamed), _operands_of(kernel), gpu=gpu
+    )
 
 
 def device_bytes(x: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ It needs the `toolchain` extra. A process can compile for one architecture only.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -25,6 +24,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from pallas_reduce._src.plan.hardware import GPUS
+from tools.ptx import machine_code
 from tools.ptx.emulator import Launch
 
 _DESCRIPTION = """
@@ -146,7 +146,7 @@ class Report:
     launch: Launch
     registers: int
     spill_bytes: int
-    sass: collections.Counter
+    code: list[machine_code.Instruction]
     parameters: list[int]  # For each of the PTX's, its index among the operands and results.
 
 
@@ -182,11 +182,9 @@ def report_of(fn: Callable[..., Any], *args: Any, gpu: str = "h100") -> Report:
         cluster=number(r"\.reqnctapercluster (\d+)", ptx, default=1),
         shared_bytes=number(r"mosaic_gpu.smem_bytes = (\d+)", passes),
     )
-    # What follows the last EXIT is padding, and the slow paths of exact division.
-    opcodes = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]+)", sass[: sass.rindex("EXIT") + 4])
     registers = number(r"Used (\d+) registers", log)
     spills = number(r"(\d+) bytes spill stores", log)
-    return Report(launch, registers, spills, collections.Counter(opcodes), _parameter_order(passes))
+    return Report(launch, registers, spills, machine_code.parse(sass), _parameter_order(passes))
 
 
 def triton_launch(fn: Callable[..., Any], *args: Any, gpu: str = "h100") -> Launch:

@@ -121,7 +121,7 @@ class KernelTest(parameterized.TestCase):
 
         _, run = check_case(Case("layer_norm", shape, "bfloat16", axes), "ptx", adjust=few_parts)
         self.assertGreater(run.kernel.steps, 3)
-        self.assertGreater(run.counts.lanes["prefetch" if shape[-1] % 8 else "cp"], 0)
+        self.assertGreater(run.counts.lanes["cp"], 0)
 
     @parameterized.parameters(
         ((3, 6, 5, 4, 8), (1, 2, 4), (1, 1, 1, 4, 8)),  # Group norm, NHWC.

@@ -112,19 +112,29 @@ class _Body:
         accumulators = Accumulators(self.thread, span, self.results)
         zeros = accumulators.zeros()
 
+        thread = self.thread
         loops = self.kernel.steps > 1
+        zero = thread.hidden_zero() if loops else 0
 
         def step(number: Value, carried: list[Value]) -> list[Value]:
             sums = dict(zip(zeros, carried, strict=False))
+            *scalars, ring = carried[len(zeros) :]
             # A step's scalars are loaded during the step before, which hides their latency.
-            following = self._load_scalars(self.thread.rows(number, 1)) if loops else []
-            return self._step(number, stager, accumulators, sums, carried[len(zeros) :]) + following
+            ahead = self._load_scalars(thread.rows(number + zero, 1)) if loops else []
+            rows = thread.rows(number)
+            found = self._scalars(rows, scalars)
+            bundle = _Step(rows, span, stager.fetch(number, ring, rows), found)
+            return [*self._step(number, bundle, accumulators, sums), *ahead, stager.after(ring)]
 
-        scalars = self._load_scalars(self.thread.rows(0))
+        start = [
+            *zeros.values(),
+            *self._load_scalars(thread.rows(0)),
+            values.constant(0, dtypes.UINT32),
+        ]
         stager.begin()
         if loops:
-            exchange.meet(self.thread)
-        totals = values.loop(self.kernel.steps, step, [*zeros.values(), *scalars])
+            exchange.meet(thread)
+        totals = values.loop(self.kernel.steps, step, start)
         stager.end()
         if zeros:
             accumulators.store(dict(zip(zeros, totals, strict=False)), scratch)
@@ -156,16 +166,9 @@ class _Body:
         return scalars
 
     def _step(
-        self,
-        number: Value,
-        stager: staging.Stager,
-        accumulators: Accumulators,
-        sums: Sums,
-        scalar_words: list[Value],
+        self, number: Value, step: _Step, accumulators: Accumulators, sums: Sums
     ) -> list[Value]:
-        rows = self.thread.rows(number)
-        scalars = self._scalars(rows, scalar_words)
-        step = _Step(rows, stager.span, stager.fetch(number, rows), scalars)
+        rows = step.rows
         exchanges = self.kernel.exchanges
         for k, stage in enumerate(self.graph.stages):
             turn = number * sum(exchanges) + sum(exchanges[:k])

@@ -118,6 +118,13 @@ class Thread:
     def index(self, x: Value | int) -> Value:
         return convert(x, self.index_type) if isinstance(x, Value) else constant(x, self.index_type)
 
+    def hidden_zero(self) -> Value:
+        """A zero that, for all the compiler knows, differs from lane to lane.
+
+        It would wait at once for a load that all lanes share, to keep the value once for the warp.
+        """
+        return instructions.shuffle(self.lane, "idx", self.lane) - self.lane
+
     def _unravel(self, flat: Value, dims: tuple[int, ...]) -> dict[int, Value]:
         coordinates = {}
         for d in reversed(dims):

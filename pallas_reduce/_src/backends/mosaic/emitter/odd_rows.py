@@ -124,19 +124,19 @@ def sources(array: Memory, start: Value, end: Value, exists: Value, tile: Tile) 
     return found
 
 
-def realigned(array: Memory, start: Value, vectors: list[Words]) -> list[Words]:
-    """The row's own vectors, from what `aligned_vectors` hold."""
-    *own, after = vectors
+def realigned(array: Memory, start: Value, rows: Sequence[list[Words]]) -> list[list[Words]]:
+    """Each row's own vectors, from those at its `sources`. The rows lie alike in their arrays."""
     skew = start % array.width
     if skew.equals(0):
-        return own
-    count = len(after)
+        return [own for *own, _ in rows]
 
     def shifted(whole: int, bits: Value) -> list[Value]:
-        return [word for vector in _shifted(array, own, after, whole, bits) for word in vector]
+        moved = (_shifted(array, own, after, whole, bits) for *own, after in rows)
+        return [word for row in moved for vector in row for word in vector]
 
-    flat = _for_each_shift(array, skew, shifted, count * len(own))
-    return [flat[at : at + count] for at in range(0, len(flat), count)]
+    count = sum(len(vector) for *own, _ in rows for vector in own)
+    flat = iter(_for_each_shift(array, skew, shifted, count))
+    return [[[next(flat) for _ in vector] for vector in own] for *own, _ in rows]
 
 
 def _load_whole(array: Memory, source: Source) -> Words:
@@ -171,7 +171,7 @@ def start_load(array: Memory, start: Value, exists: Value, tile: Tile) -> Callab
     found = [(s, _load_whole(array, s)) for s in sources(array, start, array.end, exists, tile)]
 
     def vectors() -> list[Words]:
-        return realigned(array, start, [_or_cut_short(array, *each) for each in found])
+        return realigned(array, start, [[_or_cut_short(array, *each) for each in found]])[0]
 
     return vectors
 

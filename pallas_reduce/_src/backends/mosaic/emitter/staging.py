@@ -128,13 +128,19 @@ class Stager:
 
     def _realign(self, operands: list[Node], rows: Rows, ring: Value, tile: Tile) -> None:
         """Replaces the aligned vectors that were copied by the row's own."""
-        for x in operands:
-            array = self.arrays[x]
+        leads_warp = values.apply("eq", self.thread.lane, 0)
+        alike: dict[object, list[Node]] = {}  # These share the branch on their alignment.
+        for x in self.kernel.staged:
+            if x.node in operands:
+                alike.setdefault((x.dtype.itemsize, x.part), []).append(x.node)
+        for group in alike.values():
+            array = self.arrays[group[0]]
             for distance in array.distances:
-                *slots, overhang = self._slots(x, distance, ring, tile)
-                after = _load(overhang, values.apply("eq", self.thread.lane, 0))
-                start = array.row_start(rows, distance)
-                _store(slots, odd_rows.realigned(array, start, [*map(_load, slots), after]))
+                slots = [self._slots(x, distance, ring, tile) for x in group]
+                copied = [[*map(_load, own), _load(after, leads_warp)] for *own, after in slots]
+                moved = odd_rows.realigned(array, array.row_start(rows, distance), copied)
+                for (*own, _), vectors in zip(slots, moved, strict=True):
+                    _store(own, vectors)
 
     def _prefetch(self, operands: list[Node], rows: Rows) -> None:
         for x in operands:
@@ -172,13 +178,18 @@ class Stager:
             x: started[x]() if x in started else self._staged(ring, held, x, tile) for x in operands
         }
 
-    def fetch(self, step: Value, rows: Rows) -> Reader:
-        """Starts the step's reads, and returns the way to its tiles."""
+    def after(self, ring: Value) -> Value:
+        """The next step's place in the ring. A remainder would take a dozen instructions."""
+        return values.select(ring < self.kernel.prefetch, ring + 1, constant(0, UINT32))
+
+    def fetch(self, step: Value, ring: Value, rows: Rows) -> Reader:
+        """Starts the step's reads, and returns the way to its tiles, which lie at `ring`."""
         kernel = self.kernel
         thread = self.thread
-        depth = kernel.prefetch + 1
-        ring = step % depth
-        self._start_copies(thread.rows(step, kernel.prefetch), (step + kernel.prefetch) % depth)
+        last = constant(kernel.prefetch, UINT32)
+        ring = ring if kernel.prefetch else last
+        free = values.select(values.apply("eq", ring, 0), last, ring - 1)
+        self._start_copies(thread.rows(step, kernel.prefetch), free)
         loaded = [x for x in self.staged if x not in self.copied]
         held: Held = {}
         if kernel.staging is Staging.REGISTERS:
