@@ -242,6 +242,7 @@ def groups() -> dict[str, list[Check]]:
         "schedules": schedules,
         "loops": loops,
         "clusters": clusters,
+        "barriers": clusters,
         "quantized": _QUANTIZED,
         "programs": _PROGRAMS,
         "language": _ROW_LANGUAGE,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import concurrent.futures
 import contextlib
+import dataclasses
 import pathlib
 import re
 import sys
@@ -16,6 +17,8 @@ import jax
 import numpy as np
 
 import pallas_reduce as pr
+from pallas_reduce._src.backends import catalog
+from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.check.oracle import Expected
 from tools.hardware import log
 from tools.hardware.checks import Check, groups
@@ -95,7 +98,7 @@ def _against_float64(
         if any(_bytes(results) != _bytes(first) for results in again):
             return np.inf, "the bits change from run to run"
         worst = max(worst, check.excess(seed, first))
-    if args.group != "triton" and check in groups()["emulator"]:
+    if args.group not in ("triton", "barriers") and check in groups()["emulator"]:
         np.savez(_saved(args.folder, check), *(y.astype("f4") for y in jax.tree.leaves(first)))
     if check.graph_kernels and (found := _kernels_in_a_graph(device, check)) < check.graph_kernels:
         return np.inf, f"XLA put only {found} kernels into a graph"
@@ -137,6 +140,20 @@ def _compile_all(
     return compiled
 
 
+def _exchange_at_barriers() -> None:
+    """From now on, every cluster has the exchange that only a tuned plan would choose."""
+    from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange
+
+    record = catalog.BACKENDS["mosaic"]
+
+    def configure(request: Request) -> Any:
+        found = record.configure(request)
+        is_split = isinstance(found, Split)
+        return found if is_split else dataclasses.replace(found, exchange=Exchange.BARRIER)
+
+    catalog.BACKENDS["mosaic"] = dataclasses.replace(record, configure=configure)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=list(groups()))
@@ -147,6 +164,8 @@ def main() -> int:
     args = parser.parse_args()
 
     path = args.folder / f"{args.group}.jsonl"
+    if args.group == "barriers":
+        _exchange_at_barriers()
     backend = "triton" if args.group == "triton" else "mosaic"
     is_emulated = args.rehearse or args.group == "emulator"
     device = (Emulator if is_emulated else Card)(backend)

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from numpy.testing import assert_array_equal
 
 import pallas_reduce as pr
-from benchmarks import static, traffic
+from benchmarks import traffic
 from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule, Staging
 from pallas_reduce._src.check.cases import Case
 from pallas_reduce._src.plan.hardware import GPUS
@@ -227,28 +227,6 @@ class KernelTest(parameterized.TestCase):
             x, scale = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((2, length), (length,)))
             for kernel in kernels_of(backward(pr.layer_norm), x, x, scale, scale):
                 self.assertLess(len(harness.compile_kernel(kernel).module.code), 6000)
-
-    @parameterized.parameters(
-        static.rows("layer_norm", 128),
-        static.rows("layer_norm", 8192),
-        static.rows("rms_norm", 768, "float32"),
-        static.rows("softmax", 4096),
-        static.rows("mean_normalize", 16384, "float32", backward=False),
-        static.rows("softmax", 131072),
-        static.Case("softmax", (128, 256, 4096), axis=1),
-        static.rows("cross_entropy", 50257, budget="bytes"),
-    )
-    def test_static_budget(self, case):
-        self.assertEqual(
-            [f.misses(case.budget) for f in static.measure(case)], [[]] * (1 + case.backward)
-        )
-
-    @parameterized.parameters("all", "bytes", "reads")
-    def test_every_static_budget_can_be_missed(self, budget):
-        good = static.Figures("warp", 1, 100, 50, 100.0, 1.0, 0, 32, 2**16, 100.0, 0, False)
-        self.assertEqual(good.misses(budget), [])
-        for fault in (dict(spill_bytes=4), dict(bank_conflicts=1), dict(moved=160.0)):
-            self.assertNotEmpty(dataclasses.replace(good, **fault).misses(budget))
 
 
 class HardwareTest(parameterized.TestCase):

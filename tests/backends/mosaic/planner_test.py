@@ -4,8 +4,9 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic
+from pallas_reduce._src.backends.mosaic.planner import thresholds
 from pallas_reduce._src.check.cases import Case
-from pallas_reduce._src.plan.hardware import GPUS
+from pallas_reduce._src.plan.hardware import GPUS, identify
 from tests.problems import plans_of
 
 
@@ -35,6 +36,17 @@ class PlannerTest(parameterized.TestCase):
         self.assertEqual(plans(op, (9, 262144))[0].reads, 1)
         for shape, axis in [((9, 131072), -1), ((9, 131071), -1), ((9, 1024, 4096), 1)]:
             self.assertEqual([plan.reads for plan in plans(op, shape, axis)], [1, 1])
+
+    @parameterized.parameters(
+        ((7, 5), (8, 0)), ((8, 9), (8, 6)), ((9, 0), (9, 0)), ((10, 3), (10, 0)), ((13, 0), (12, 0))
+    )
+    def test_a_new_chip_gets_the_thresholds_of_the_last_before_it(self, capability, entry):
+        gpu = identify("new", capability, 100)
+        self.assertIs(thresholds.thresholds_for(gpu), thresholds.TABLE[entry])
+
+    def test_a_b200_copies_further_ahead(self):
+        ahead = [plans("rms_norm", (9000, 4096), gpu=x)[1].kernels[0].prefetch for x in GPUS]
+        self.assertGreater(ahead[list(GPUS).index("b200")], ahead[list(GPUS).index("h100")])
 
     def test_a_huge_row_fills_the_chip(self):
         self.assertGreater(plans("softmax", (1, 2**28))[0].kernels[0].grid, 8 * 132)

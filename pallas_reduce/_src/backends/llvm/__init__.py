@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from pallas_reduce._src.backends import base
-from pallas_reduce._src.backends.llvm import operations, planner
+from pallas_reduce._src.backends.llvm import host, operations, planner
 from pallas_reduce._src.passes.pipeline import Machine
 
 
@@ -43,7 +43,7 @@ def unavailable() -> str | None:
 def _toolchain() -> object:
     from pallas_reduce._src.backends.llvm.runtime import compiler, launch
 
-    return compiler.description(), launch.cores()
+    return compiler.description(), launch.cores(), host.this()
 
 
 def _emit(kernel: planner.CpuKernel, operands: Sequence[Array]) -> list[Array]:

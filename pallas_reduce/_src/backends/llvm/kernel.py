@@ -12,9 +12,10 @@ import numpy as np
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.chunks import Chunks
+from pallas_reduce._src.backends.llvm.host import Host
 from pallas_reduce._src.ir import nodes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import dots
+from pallas_reduce._src.plan import dots, picks
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 
@@ -56,6 +57,7 @@ class CpuKernel:
     """
 
     problem: Problem
+    host: Host
     lanes: int
     columns: int
     axis: int
@@ -162,6 +164,11 @@ class CpuKernel:
             cached.update((x, None) for x in nodes.walk(sweep.values, known) if x in computed)
             computed.update(x for x in always_computed(sweep.values, known) if _is_costly(x))
         return list(cached)
+
+    @functools.cached_property
+    def picks(self) -> dict[Node, picks.Pick]:
+        folds = [x for stage in self.problem.graph.stages for x in stage if x.op == "fold"]
+        return {} if self.columns or self.tile else picks.picks_of(self.problem, folds)
 
     @property
     def tiled_rows(self) -> list[tuple[int, ...]]:

@@ -11,7 +11,7 @@ import operator
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Request, Split
-from pallas_reduce._src.backends.llvm import chunks
+from pallas_reduce._src.backends.llvm import chunks, host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.plan import dots
@@ -84,7 +84,17 @@ def _columns(problem: Problem) -> int:
 def _default_lanes(problem: Problem) -> int:
     graph = problem.graph
     is_crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
-    return _LANES_WITH_MANY_FOLDS if is_crowded or problem.is_columnar else _LANES
+    return int(os.environ.get("LB", _LANES_WITH_MANY_FOLDS)) if is_crowded or problem.is_columnar else int(os.environ.get("L",_LANES))
+
+
+import os
+def _bundle(problem: Problem, cpu: host.Host) -> int:
+    """As many rows as a register has lanes, if they stay in the L1 cache between sweeps."""
+    graph = problem.graph
+    if graph.searches or not graph.stages:
+        return 1
+    fitting = cpu.l1_bytes // 2 // (int(os.environ.get("BB", 8)) * problem.length)
+    return min(max(next_power_of_two(fitting + 1) // 2, 1), int(os.environ.get("B", cpu.vector_bytes // 4)))
 
 
 def _piece(problem: Problem, axis: int) -> int:
@@ -145,6 +155,7 @@ def keeps_product(problem: Problem) -> bool:
 def configure(request: Request) -> CpuKernel | Split:
     problem = request.problem
     settings = request.settings
+    cpu = host.this()
     axis = max(problem.axes, key=problem.shape.__getitem__, default=0)
     piece = _piece(problem, axis)
     per_piece = request.role is Role.PARTIAL
@@ -161,10 +172,9 @@ def configure(request: Request) -> CpuKernel | Split:
         tile = _tile(problem)
         elements = settings.get("chunk", _dot_chunk(problem))
         boxes = chunks.deal(problem, tuple(map(operator.mul, item, tile)), lanes, elements)
-        return CpuKernel(problem, lanes, 0, axis, 0, boxes, False, per_piece=False, tile=tile)
+        return CpuKernel(problem, cpu, lanes, 0, axis, 0, boxes, False, per_piece=False, tile=tile)
     boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice
-    is_short = has_a_choice and not piece and problem.length <= _LONGEST_BUNDLED
-    bundle = _BUNDLE if is_short and not problem.graph.searches else 1
-    return CpuKernel(problem, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle)
+    bundle = 1 if columns or piece else _bundle(problem, cpu)
+    return CpuKernel(problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle)

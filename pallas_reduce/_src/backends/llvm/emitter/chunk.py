@@ -6,16 +6,16 @@ machine code serves every batch size.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src.backends.llvm.emitter import columns, dots, rows
+from pallas_reduce._src.backends.llvm.emitter import bundles, columns, dots, rows
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, WORD, Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
@@ -23,7 +23,6 @@ from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan.problem import strides, with_ones
 
-Key = TypeVar("Key")
 
 
 def _variants(b: Builder, number: Value, size: int, extent: int) -> list[tuple[Value, int]]:
@@ -48,28 +47,6 @@ def _unravel(b: Builder, number: Value, sizes: Coordinates) -> Coordinates:
 
 def _all(b: Builder, tests: Iterable[Value]) -> Value:
     return functools.reduce(b.and_, tests, ir.IntType(1)(1))
-
-
-class _Shelf(Generic[Key]):
-    """Values on the stack, for each row of a bundle."""
-
-    def __init__(self, b: Builder, rows: int) -> None:
-        self.b = b
-        self.rows = rows
-        self.slots: dict[Key, tuple[Value, ir.Type]] = {}
-
-    def _address(self, key: Key, place: Value) -> Value:
-        return self.b.at(self.slots[key][0], place, 8)
-
-    def put(self, place: Value, values: Mapping[Key, Value]) -> None:
-        for key, value in values.items():
-            if key not in self.slots:
-                self.slots[key] = self.b.reserve(INDEX, self.rows), value.type
-                self.b.store(value, self._address(key, place))
-
-    def take(self, place: Value) -> dict[Key, Value]:
-        kinds = ((key, kind) for key, (_, kind) in self.slots.items())
-        return {key: self.b.load(self._address(key, place), typ=kind) for key, kind in kinds}
 
 
 class _Chunk:
@@ -160,6 +137,8 @@ class _Chunk:
             cached_rows=kernel.cached_rows,
             list_bytes=kernel.list_bytes,
             bundle=kernel.bundle,
+            place=INDEX(0) if place is None else place,
+            picks=kernel.picks,
         )
         for x in problem.graph.lookups:
             table, number = x.args
@@ -197,34 +176,44 @@ class _Chunk:
                     item.clear(view)
 
     def _emit_bundles(self, count: Value) -> None:
-        """Each step runs for several rows before the next one starts.
-
-        A short row would otherwise spend most of its time waiting for its own reduction.
-        """
         kernel = self.kernel
         b = self.b
         extents = {d: kernel.problem.shape[d] for d in kernel.inner}
-        last_step = len(kernel.problem.graph.stages)
-        row = rows.Row(b)
-        coordinates = _Shelf[int](b, kernel.bundle)
-        scalars = _Shelf[Node](b, kernel.bundle)
+
+        def row(within: Coordinates, place: Value) -> Item:
+            return self._item({d: b.add(self.first[d], within[d]) for d in within}, extents, place)
+
         with b.loop(0, count, kernel.bundle) as first:
-            left = b.sub(count, first)
-            size = b.select(
-                b.icmp_signed("<", left, INDEX(kernel.bundle)), left, INDEX(kernel.bundle)
-            )
-            for step in range(last_step + 1):
-                with b.loop(0, size) as place:
-                    within = coordinates.take(place) or _unravel(b, b.add(first, place), self.sides)
-                    at = {d: b.add(self.first[d], within[d]) for d in within}
-                    item = self._item(at, extents, place)
-                    if step == last_step:
+            size = b.sub(count, first)
+            size = b.select(b.icmp_signed("<", size, INDEX(kernel.bundle)), size, INDEX(kernel.bundle))
+            start = _unravel(b, first, self.sides)
+
+            @contextlib.contextmanager
+            def each_row(writes: bool) -> Iterator[Item]:
+                with self._counting(start, size) as (place, within):
+                    item = row(within, place)
+                    if writes:
                         self._clear_sums(item, within)
-                    row.scalars = scalars.take(place)
-                    row.run(item, step)
-                    if step < last_step:
-                        coordinates.put(place, within)
-                        scalars.put(place, {x: v for x, v in row.scalars.items() if x.args})
+                    yield item
+
+            bundles.Bundle(kernel, row(start, INDEX(0)), each_row).emit()
+
+    @contextlib.contextmanager
+    def _counting(self, start: Coordinates, count: Value) -> Iterator[tuple[Value, Coordinates]]:
+        """A loop over items of the box, from `start` on. It carries, where `_unravel` divides."""
+        b = self.b
+        digits = {d: b.variable(digit) for d, digit in start.items()}
+        with b.loop(0, count) as number:
+            within = {d: b.load(slot, typ=INDEX) for d, slot in digits.items()}
+            yield number, within
+            carry = INDEX(1)
+            for d, slot in digits.items():
+                digit = b.add(within[d], carry)
+                if d != list(digits)[-1]:
+                    wraps = b.icmp_signed("==", digit, self.sides[d])
+                    digit = b.select(wraps, INDEX(0), digit)
+                    carry = b.zext(wraps, INDEX)
+                b.store(digit, slot)
 
     def emit(self) -> None:
         kernel = self.kernel
@@ -252,7 +241,7 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
     function.linkage = "internal"
     function.attributes.add("noinline")
-    b = Builder(function)
+    b = Builder(function, rounds_to_bfloat16=kernel.host.rounds_to_bfloat16)
     (buffers, chunk, worker) = function.args
     operands = len(kernel.problem.operands)
     owners = kernel.problem.owners

@@ -25,6 +25,7 @@ from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
+from pallas_reduce._src.plan.picks import Pick
 from pallas_reduce._src.plan.problem import Shape, strides
 
 Coordinates = dict[int, Value]
@@ -48,7 +49,10 @@ class View:
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """`extents` are its sizes along the reduced dimensions, and along the last one in any case."""
+    """`extents` are its sizes along the reduced dimensions, and along the last one in any case.
+
+    `place` is its number among the `bundle` rows that take each stage together.
+    """
 
     b: Builder
     graph: Graph
@@ -63,6 +67,8 @@ class Item:
     cached_rows: list[Node]
     list_bytes: int
     bundle: int
+    place: Value
+    picks: dict[Node, Pick]
 
     @property
     def last(self) -> int:
@@ -163,9 +169,10 @@ class Item:
         assert monoid.combine
         return self.b.operate(monoid.combine, dtype, total, x)
 
-    def across_lanes(self, monoid: monoids.Monoid, x: Value, dtype: np.dtype) -> Value:
+    def across_lanes(self, monoid: monoids.Monoid, x: Value, dtype: np.dtype, left: int = 1) -> Value:
+        """Combines halves, until at most `left` lanes are left."""
         x = self.padded(monoid, x, dtype, 1 << (x.type.count - 1).bit_length())
-        while half := x.type.count // 2:
+        while (half := x.type.count // 2) >= left:
             halves = self.b.shuffle(x, range(half)), self.b.shuffle(x, range(half, 2 * half))
             x = self.combine(monoid, dtype, *halves)
         return x

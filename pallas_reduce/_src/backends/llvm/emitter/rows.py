@@ -6,18 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.llvm.emitter import search
+from pallas_reduce._src.backends.llvm.emitter import prefetch, search
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.totals import Totals
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, Builder, Value, index
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, WORD, Builder, Value, index, splat
 from pallas_reduce._src.backends.llvm.kernel import always_computed
 from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan.picks import Pick
 from pallas_reduce._src.plan.problem import strides
-
-# The bytes of a cache line, and the elements that a lone sweep prefetches ahead.
-_LINE = 64
-_LEAD = 1024
 
 
 class Row:
@@ -60,7 +57,7 @@ class Row:
         def environment(at: Coordinates, width: int) -> dict[Node, Value]:
             env = {x: self.b.broadcast(self.scalars[x], width) for x in scalars}
             env |= {x: item.load(slots[x], at, width) for x in self.waiting if x in needed}
-            self._prefetch(at, width)
+            prefetch.ahead_of(item, self.sweeps_done, at, width)
             return env
 
         def visit(first: Coordinates, width: int) -> None:
@@ -104,38 +101,38 @@ class Row:
             for env, _ in own:
                 env[x] = total
 
-    def _prefetch(self, at: Coordinates, width: int) -> None:
-        """The second sweep works from the cache, so it is the time to fetch the next row."""
+    def scalars_for(self, stage: Sequence[Node]) -> list[Node]:
+        """Those that `fold` reads."""
+        picks = self.item.picks
+        swept = [x.args[0] for x in stage if x not in picks]
+        picked = [y for x in stage if x in picks for y in (picks[x].value, picks[x].position)]
+        found = self.item.scalars_of(swept, self.waiting) + self.item.scalars_of(picked)
+        return list(dict.fromkeys(found))
+
+    def _pick(self, pick: Pick) -> Value:
+        """Loads one value, where a sweep would compare every position."""
         item = self.item
-        sweeps = len(self.item.graph.sweeps)
-        if self.sweeps_done != min(1, sweeps - 1) or len(item.extents) > 1:
-            return
-        lead = item.size * item.bundle if sweeps > 1 else _LEAD
-        ahead = [(view, lead) for view in item.operands.values() if view.is_streamed]
-        # Where a later sweep writes the results, there is still time to ask for this row's.
-        result_lead = lead if sweeps <= 2 else 0
-        ahead += [(view, result_lead) for view in item.results if view.is_streamed]
-        for view, distance in ahead:
-            size = view.dtype.itemsize
-            if dtypes.bits(view.dtype) < 8:
-                continue
-            first = item.offset(view.start, view.strides, at)
-            for line in range(0, width * size, _LINE):
-                self.b.prefetch(
-                    self.b.at(
-                        self.b.at(view.base, first, size), distance * view.part.count * size + line
-                    )
-                )
+        b = self.b
+        (wanted,) = item.evaluate([pick.position], self.scalars, {}, 1)
+        position = b.sub(b.zext(b.extract_element(wanted, WORD(0)), INDEX), item.first_position)
+        is_here = b.icmp_unsigned("<", position, INDEX(item.size))
+        at = {item.last: b.select(is_here, position, INDEX(0))}
+        (value,) = item.evaluate([pick.value], dict(self.scalars), at, 1)
+        zero = splat(0, pick.value.dtype, 1)
+        # As in any sum, -0 becomes 0.
+        return b.operate("add", pick.value.dtype, b.select(is_here, value, zero), zero)
 
-    def _fold(self, stage: Sequence[Node]) -> None:
-        if stage[0].op == "cutoff":
-            self.scalars[stage[0]] = search.emit(self.item, stage[0], self.scalars, self.sweep)
-            return
-        totals = Totals(self.item, stage)
-        self.sweep([x.args[0] for x in stage], lambda _, terms: totals.add(terms))
-        self.scalars |= totals.finish()
+    def fold(self, stage: Sequence[Node]) -> dict[Node, Value]:
+        """Each fold's lanes, which are still to be combined."""
+        item = self.item
+        found = {}
+        if swept := [x for x in stage if x not in item.picks]:
+            totals = Totals(item, swept)
+            self.sweep([x.args[0] for x in swept], lambda _, terms: totals.add(terms))
+            found = totals.lanes()
+        return found | {x: self._pick(item.picks[x]) for x in stage if x in item.picks}
 
-    def _write(self) -> None:
+    def write(self) -> None:
         item = self.item
 
         def store(views: Sequence[View], at: Coordinates, values: list[Value]) -> None:
@@ -149,18 +146,14 @@ class Row:
         with item.b.if_then(item.writes_scalars):
             store(scalar_views, {}, item.evaluate(scalars, self.scalars, {}, 1))
 
-    def run(self, item: Item, step: int) -> None:
-        self.item = item
-        stages = item.graph.stages
-        if step == len(stages):
-            self._write()
-            return
-        self._fold(stages[step])
-        for following in item.graph.sweeps[step + 1 : step + 2]:
-            item.evaluate(item.scalars_of(following.values, self.waiting), self.scalars, {}, 1)
-
 
 def emit(item: Item) -> None:
     row = Row(item.b)
-    for step in range(len(item.graph.stages) + 1):
-        row.run(item, step)
+    row.item = item
+    for stage in item.graph.stages:
+        if stage[0].op == "cutoff":
+            row.scalars[stage[0]] = search.emit(item, stage[0], row.scalars, row.sweep)
+            continue
+        for x, lanes in row.fold(stage).items():
+            row.scalars[x] = item.across_lanes(x.param, lanes, x.dtype)
+    row.write()

@@ -47,11 +47,14 @@ class Totals:
                 self._add(slot, x, b.load(self.partials[x], typ=self.starts[x].type))
                 b.store(self.starts[x], self.partials[x])
 
-    def finish(self) -> dict[Node, Value]:
-        """Each fold's result, in one lane."""
+    def lanes(self) -> dict[Node, Value]:
+        """Each fold's result in each lane."""
         results = {}
         for x in self.stage:
             lanes = self.item.b.load(self.partials[x], typ=self.starts[x].type)
-            lanes = self._add(self.blocks[x], x, lanes) if x in self.blocks else lanes
-            results[x] = self.item.across_lanes(x.param, lanes, x.dtype)
+            results[x] = self._add(self.blocks[x], x, lanes) if x in self.blocks else lanes
         return results
+
+    def finish(self) -> dict[Node, Value]:
+        """Each fold's result, in one lane."""
+        return {x: self.item.across_lanes(x.param, v, x.dtype) for x, v in self.lanes().items()}

@@ -23,6 +23,7 @@ BYTE = ir.IntType(8)
 WORD = ir.IntType(32)
 INDEX = ir.IntType(64)
 POINTER = ir.PointerType()
+_ROUND_TO_BFLOAT16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
 
 def element_type(dtype: np.dtype) -> ir.Type:
@@ -32,6 +33,19 @@ def element_type(dtype: np.dtype) -> ir.Type:
 
 def index(number: Value | int) -> Value:
     return INDEX(number) if isinstance(number, int) else number
+
+
+class _BFloat(ir.Type):
+    """llvmlite has no such type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
 
 
 class _Splat(ir.Constant):
@@ -68,7 +82,8 @@ def _mangled(vector: ir.VectorType) -> str:
 class Builder(ir.IRBuilder):
     """Every value of a program is a vector here. A per-row scalar has one lane."""
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, function: ir.Function, *, rounds_to_bfloat16: bool = False) -> None:
+        self.rounds_to_bfloat16 = rounds_to_bfloat16
         self.entry = ir.IRBuilder(function.append_basic_block("entry"))
         super().__init__(function.append_basic_block("start"))
         self.entry.position_before(self.entry.branch(self.block))
@@ -80,6 +95,12 @@ class Builder(ir.IRBuilder):
         slot = self.entry.alloca(ir.ArrayType(kind, count))
         slot.type = POINTER
         slot.align = 64
+        return slot
+
+    def zeroed(self, size: int) -> Value:
+        """So many bytes of stack memory, which are zero when the function starts."""
+        slot = self.reserve(BYTE, size)
+        self.entry.store(ir.Constant(ir.VectorType(BYTE, size), None), slot, align=1)
         return slot
 
     def variable(self, start: Value) -> Value:
@@ -165,11 +186,26 @@ class Builder(ir.IRBuilder):
         rounded = self.add(self.add(bits, word(0x7FFF)), is_odd)
         return self.or_(rounded, self._as("sext", self.fcmp_unordered("uno", x, x), UINT32))
 
+    def _bfloat16_by_instruction(self, x: Value) -> Value:
+        """AVX-512 rounds 32 values at once. It flushes subnormal ones, as arithmetic does here."""
+        width = x.type.count
+        parts = []
+        for first in range(0, width, 32):
+            low, high = (
+                self.shuffle(x, [min(i, width - 1) for i in range(at, at + 16)])
+                for at in (first, first + 16)
+            )
+            rounded = self.external(_ROUND_TO_BFLOAT16, ir.VectorType(_BFloat(), 32), [high, low])
+            parts.append(self._as("bitcast", rounded, BFLOAT16))
+        return self.shuffle(parts[0], range(width), parts[-1])
+
     def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
         if dtype in float8.DTYPES:
             return self._as("trunc", self._formula(*float8.encoder(dtype), x), dtype)
         if dtype != BFLOAT16:
             return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
+        if self.rounds_to_bfloat16 and 1 < x.type.count <= 64:
+            return self._bfloat16_by_instruction(x)
         top = self.lshr(self._bfloat16_on_top(x), splat(16, UINT32, x.type.count))
         return self._as("trunc", top, dtype)
 
@@ -251,6 +287,9 @@ class Builder(ir.IRBuilder):
             return self.write(
                 self.shuffle(x, np.argsort(paired(width)).tolist()), base, offset, dtype
             )
+        if self.rounds_to_bfloat16:
+            stored = self.shuffle(self._to_memory(x, dtype), np.argsort(paired(width)).tolist())
+            return self.store(stored, self.at(base, offset, 2), align=1)
         even, odd = (
             self._bfloat16_on_top(self.shuffle(x, range(at, at + half))) for at in (0, half)
         )

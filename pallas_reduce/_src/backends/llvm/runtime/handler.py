@@ -15,8 +15,10 @@ from pallas_reduce._src.backends.llvm.runtime import layout
 
 NAME = "handler"
 NULL = POINTER(None)
-# A job's 64-bit words. The buffers' addresses follow them.
-_CHUNKS, _WORKERS, _CLAIMED, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(9)
+# A job's 64-bit words. The buffers' addresses follow them, and then a count of the chunks that are
+# claimed in each worker's share. Each count has a cache line to itself.
+_CHUNKS, _WORKERS, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(8)
+_COUNTER_WORDS = 8
 
 
 def pointer(b: Builder, base: Value, offset: int) -> Value:
@@ -27,7 +29,7 @@ def _word(b: Builder, job: Value, slot: int) -> Value:
     return b.load(b.at(job, slot, 8), typ=INDEX, align=4)
 
 
-def _bump(b: Builder, job: Value, slot: int) -> Value:
+def _bump(b: Builder, job: Value, slot: Value | int) -> Value:
     """Adds one, and returns the count before."""
     return b.atomic_rmw("add", b.at(job, slot, 8), INDEX(1), "acq_rel")
 
@@ -48,7 +50,7 @@ def call_xla(b: Builder, api: Value, name: str, **fields: Value) -> tuple[Value,
     return b.call(function, [arguments]), arguments
 
 
-def _define_work(module: ir.Module, chunk: ir.Function) -> ir.Function:
+def _define_work(module: ir.Module, chunk: ir.Function, buffers: int) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "work")
     function.linkage = "internal"
     function.attributes.add("noinline")
@@ -57,16 +59,21 @@ def _define_work(module: ir.Module, chunk: ir.Function) -> ir.Function:
     chunks = _word(b, job, _CHUNKS)
     workers = _word(b, job, _WORKERS)
     worker = _bump(b, job, _JOINED)
-    claim = b.append_basic_block()
-    b.branch(claim)
-    b.position_at_end(claim)
-    number = _bump(b, job, _CLAIMED)
-    with b.if_then(b.icmp_signed("<", number, chunks)):
-        b.call(chunk, [b.at(job, _BUFFERS, 8), number, worker])
-        with b.if_then(_is_last(b, job, _FINISHED, chunks)):
-            future = pointer(b, job, 8 * _FUTURE)
-            call_xla(b, pointer(b, job, 8 * _API), "Future_SetAvailable", future=future)
+    with b.loop(0, workers) as turn:
+        # Each worker starts on a share of its own, so that it prefetches only for itself.
+        share = b.urem(b.add(worker, turn), workers)
+        first, stop = (b.udiv(b.mul(b.plus(share, i), chunks), workers) for i in (0, 1))
+        claimed = b.plus(_BUFFERS + buffers, share, _COUNTER_WORDS)
+        claim = b.append_basic_block()
         b.branch(claim)
+        b.position_at_end(claim)
+        number = b.add(first, _bump(b, job, claimed))
+        with b.if_then(b.icmp_signed("<", number, stop)):
+            b.call(chunk, [b.at(job, _BUFFERS, 8), number, worker])
+            with b.if_then(_is_last(b, job, _FINISHED, chunks)):
+                future = pointer(b, job, 8 * _FUTURE)
+                call_xla(b, pointer(b, job, 8 * _API), "Future_SetAvailable", future=future)
+            b.branch(claim)
     # A late helper outlives the call. It touches only the job, which the last one out frees.
     with b.if_then(_is_last(b, job, _LEFT, workers)):
         b.external("free", ir.VoidType(), [job])
@@ -90,7 +97,7 @@ def answer_handshake(b: Builder, frame: Value) -> None:
 
 def define_handler(module: ir.Module, chunk: ir.Function, operands: int, results: int) -> None:
     """The first operand is the kernel's sizes, which start with the chunks and the workers."""
-    work = _define_work(module, chunk)
+    work = _define_work(module, chunk, operands + results)
     function = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), NAME)
     b = Builder(function)
     (frame,) = function.args
@@ -106,7 +113,8 @@ def define_handler(module: ir.Module, chunk: ir.Function, operands: int, results
     workers = _word(b, addresses[0], _WORKERS)
 
     with b.if_then(b.icmp_signed(">", workers, INDEX(1))):
-        job = b.external("calloc", POINTER, [INDEX(_BUFFERS + len(addresses)), INDEX(8)])
+        size = b.plus(_BUFFERS + len(addresses), workers, _COUNTER_WORDS)
+        job = b.external("calloc", POINTER, [size, INDEX(8)])
         with b.if_then(b.icmp_unsigned("!=", job, NULL)):
             api, context = (
                 pointer(b, frame, f.offset) for f in (layout.CallFrame.api, layout.CallFrame.ctx)

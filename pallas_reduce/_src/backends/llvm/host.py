@@ -1,0 +1,50 @@
+"""What the planner knows of this processor: its vectors and its caches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pathlib
+
+from pallas_reduce._src.plan.hardware import KIB
+
+_CACHES = pathlib.Path("/sys/devices/system/cpu/cpu0/cache")
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """The caches are those of one core. The defaults are an AVX2 machine's, and safe on any."""
+
+    vector_bytes: int = 32
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    rounds_to_bfloat16: bool = False
+
+
+def _cache_sizes(folder: pathlib.Path) -> dict[str, int]:
+    """Those that Linux reports, by their fields' names."""
+    sizes = {}
+    for cache in folder.glob("index*"):
+        try:
+            level, kind, size = (
+                (cache / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            if level in ("1", "2") and kind != "Instruction" and int(size.removesuffix("K")):
+                sizes[f"l{level}_bytes"] = int(size.removesuffix("K")) * KIB
+        except (OSError, ValueError):  # Virtual machines leave some of them out.
+            continue
+    return sizes
+
+
+def described(features: str, caches: pathlib.Path = _CACHES) -> Host:
+    """`features` are LLVM's, such as "+avx2,-avx512f"."""
+    has = set(features.split(","))
+    width = 64 if "+avx512f" in has else 32 if "+avx2" in has else 16
+    return Host(width, rounds_to_bfloat16="+avx512bf16" in has, **_cache_sizes(caches))
+
+
+@functools.cache
+def this() -> Host:
+    from pallas_reduce._src.backends.llvm.runtime import compiler
+
+    return described(compiler.description()[-1])

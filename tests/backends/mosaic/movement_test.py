@@ -1,0 +1,60 @@
+"""How rows and their states move on a GPU changes no result."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+import pallas_reduce as pr
+from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange
+from pallas_reduce._src.check.cases import Case
+from tests.helpers import assert_same_bits, require_toolchain, run_as_ptx
+
+
+def one_team(kernel):
+    """So that a few rows make a loop."""
+    loops = kernel.problem.looped
+    return dataclasses.replace(kernel, parts=kernel.teams, prefetch=2) if loops else kernel
+
+
+class MovementTest(parameterized.TestCase):
+    def setUp(self):
+        require_toolchain()
+
+    @parameterized.parameters(
+        Case("layer_norm", (6, 32768), "bfloat16"), Case("softmax", (2, 50257), "bfloat16")
+    )
+    def test_both_exchanges_give_the_same_bits(self, case):
+        def adjust(exchange, kernel):
+            return dataclasses.replace(one_team(kernel), exchange=exchange)
+
+        results = []
+        for exchange in Exchange:
+            result, runs = run_as_ptx(
+                case.compute, *case.arguments, adjust=functools.partial(adjust, exchange)
+            )
+            self.assertEqual("st.async" in runs[1].launch.ptx, exchange is Exchange.ASYNC)
+            results.append(result)
+        assert_same_bits(*results)
+        self.assertLessEqual(case.excess(results[0]), 1)
+
+    @parameterized.parameters(32768, 20_001)
+    def test_rows_that_share_their_weights_keep_their_bits(self, length):
+        case = Case("layer_norm", (71, length), "bfloat16")
+        _, _, x, *weights = case.arguments
+        together, (run,) = run_as_ptx(pr.layer_norm, x, *weights)
+        self.assertGreater(run.kernel.bundle[0], 1)
+        alone, (run,) = run_as_ptx(pr.layer_norm, x[-3:], *weights)
+        self.assertEqual(run.kernel.bundle[0], 1)
+        assert_same_bits(alone, together[-3:])
+
+    @parameterized.parameters(
+        ("int8", 1031), ("int8", 40_001), ("int16", 2049), ("int16", 30_003), ("int32", 1027)
+    )
+    def test_odd_rows_arrive_whole_at_every_alignment(self, dtype, length):
+        x = np.random.default_rng(0).integers(-100, 100, (17, length)).astype(dtype)
+        got, (run,) = run_as_ptx(jax.jit(pr.fuse(lambda x: x ^ x.max(), out_dtype=dtype)), x)
+        self.assertTrue(run.kernel.is_odd)
+        assert_same_bits(got, x ^ x.max(-1, keepdims=True))
