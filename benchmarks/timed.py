@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import random
 import statistics
 import sys
@@ -30,6 +31,8 @@ _OVER_VOCABULARIES = ("entropy", "kl_divergence", "js_divergence")
 _BATCH = 6
 # A GPU moves a case in about 100 microseconds, so many calls must share one dispatch and one wait.
 _QUEUED_ON_A_GPU = 50
+# After its turn on a CPU, the threads of torch spin for some milliseconds, and hold the cores.
+_SETTLING_SECONDS = 0.01
 # The MLP's way up in Llama 3.1 8B and its keys, and the way down in Llama 3.2 1B.
 _DECODE_SHAPES = ((14336, 4096), (1024, 4096), (2048, 8192))
 _GPU_LENGTHS = (128, 1024, 4096, 4097, 16384, 32768, 50257, 131072, 262144)
@@ -94,20 +97,31 @@ def cpu_cases() -> Iterator[Case]:
                 yield Case(op, (32, 128256), dtype)
 
 
-def _seconds(thunks: dict[str, Thunk], budget: float, calls: int) -> dict[str, float]:
-    """Median seconds per call. Calls are queued `calls` at a time, to hide the dispatch."""
+def _seconds(
+    thunks: dict[str, Thunk], budget: float, calls: int, *, settles: bool = False
+) -> dict[str, float]:
+    """Median seconds per call. Calls are queued `calls` at a time, to hide the dispatch.
+
+    If it `settles`, a turn starts with calls that are not timed, and then has several that are.
+    """
     names = list(thunks)
     samples = {name: list[float]() for name in thunks}
     order = random.Random(0)
     deadline = time.perf_counter() + budget
-    while len(samples[names[0]]) < 6 or time.perf_counter() < deadline:
+    for turn in itertools.count():
+        if turn >= 6 and time.perf_counter() >= deadline:
+            break
         for name in order.sample(names, len(names)):
-            start = time.perf_counter()
-            for _ in range(calls):
-                result = thunks[name]()
-            peers.wait(result)
-            samples[name].append((time.perf_counter() - start) / calls)
-            del result
+            settled = time.perf_counter() + _SETTLING_SECONDS
+            while settles and time.perf_counter() < settled:
+                peers.wait(thunks[name]())
+            for _ in range(3 if settles else 1):
+                start = time.perf_counter()
+                for _ in range(calls):
+                    result = thunks[name]()
+                peers.wait(result)
+                samples[name].append((time.perf_counter() - start) / calls)
+                del result
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
@@ -225,7 +239,7 @@ def measure(
         "ran_as": [f"{r.backend} {r.schedule or ''}".strip() for r in records],
         "floor_bytes": trial.floor,
         "estimated_share": estimates.saved(jax.devices()[0].device_kind, case.name, trial.backward),
-        "seconds": _seconds(thunks, budget, calls),
+        "seconds": _seconds(thunks, budget, calls, settles="torch" in thunks),
     }
 
 

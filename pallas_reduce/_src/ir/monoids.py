@@ -60,7 +60,7 @@ def fold(monoid: Monoid, args: Sequence[Node]) -> State:
     return fields(node("fold", args[0].dtype, args, monoid))
 
 
-def _over(monoid: Monoid, x: Node) -> Node:
+def over(monoid: Monoid, x: Node) -> Node:
     return fold(monoid, [x])[0]
 
 
@@ -68,8 +68,8 @@ def _elementary(name: str, combine: str, identity: Callable[[np.dtype], float]) 
     monoid: Monoid = Monoid(
         name,
         identity=lambda dtype: (identity(dtype),),
-        state_of=lambda counts, x: (_over(monoid, select(counts, x, identity(x.dtype))),),
-        merge=lambda x: (_over(monoid, x),),
+        state_of=lambda counts, x: (over(monoid, select(counts, x, identity(x.dtype))),),
+        merge=lambda x: (over(monoid, x),),
         combine=combine,
     )
     return monoid
@@ -96,11 +96,11 @@ def _shift(peak: Node) -> Node:
 
 def _sumexp_merge(x: Node, weight: Node | None) -> State:
     real = apply("real", x, dtype=dtypes.real(x.dtype)) if dtypes.is_complex(x.dtype) else x
-    peak = _over(PEAK, real)
+    peak = over(PEAK, real)
     terms = apply("exp", x - convert(_shift(peak), x.dtype))
     if weight is not None:
         terms = product(convert(terms, weight.dtype), weight)
-    return peak, _over(SUM, terms)
+    return peak, over(SUM, terms)
 
 
 def _sumexp_state(counts: Node, x: Node, weight: Node | None = None) -> State:
@@ -120,18 +120,18 @@ def _share(count: Node) -> Node:
 
 def _moments_state(counts: Node, x: Node, mask: Node = EVERY) -> State:
     counts = select(counts, mask, False) if mask is not EVERY else counts
-    count = _over(SUM, convert(counts, x.dtype))
-    mean = _over(SUM, select(counts, x, 0)) * _share(count)
+    count = over(SUM, convert(counts, x.dtype))
+    mean = over(SUM, select(counts, x, 0)) * _share(count)
     deviation = select(counts, x - mean, 0)
-    return count, mean, _over(SUM, product(deviation, deviation))
+    return count, mean, over(SUM, product(deviation, deviation))
 
 
 def _moments_merge(counts: Node, means: Node, squares: Node) -> State:
-    count = _over(SUM, counts)
-    mean = _over(SUM, product(counts, means)) * _share(count)
+    count = over(SUM, counts)
+    mean = over(SUM, product(counts, means)) * _share(count)
     gap = means - mean
     # In this order an empty part adds 0, even where the square of its gap would overflow.
-    return count, mean, _over(SUM, product(counts * gap, gap) + squares)
+    return count, mean, over(SUM, product(counts * gap, gap) + squares)
 
 
 # (count, mean, sum of squared deviations) of the values that an optional mask keeps.
@@ -139,12 +139,12 @@ MOMENTS = Monoid("moments", lambda *_: (0, 0, 0), _moments_state, _moments_merge
 
 
 def _shifted_moments_state(counts: Node, x: Node, mask: Node = EVERY) -> State:
-    pivot = _over(PEAK, select(counts, select(mask, x, -np.inf), -np.inf))
+    pivot = over(PEAK, select(counts, select(mask, x, -np.inf), -np.inf))
     return pivot, *_moments_state(counts, x - _shift(pivot), mask)
 
 
 def _shifted_moments_merge(pivots: Node, counts: Node, means: Node, squares: Node) -> State:
-    pivot = _over(PEAK, pivots)
+    pivot = over(PEAK, pivots)
     moved = select(counts > 0, (_shift(pivots) - _shift(pivot)) + means, 0)
     return pivot, *_moments_merge(counts, moved, squares)
 
@@ -158,11 +158,11 @@ SHIFTED_MOMENTS = Monoid(
 
 def _first_extreme(name: str, extreme: Monoid) -> Monoid:
     def merge(x: Node, index: Node) -> State:
-        best = _over(extreme, x)
+        best = over(extreme, x)
         wins = compare("eq", x, best)
         if dtypes.is_float(x.dtype):
             wins = wins | compare("ne", x, x)
-        return best, _over(MIN, select(wins, index, dtypes.highest(index.dtype)))
+        return best, over(MIN, select(wins, index, dtypes.highest(index.dtype)))
 
     def identity(value: np.dtype, index: np.dtype) -> tuple[float, ...]:
         return *extreme.identity(value), dtypes.highest(index)

@@ -19,18 +19,19 @@ from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones
 from pallas_reduce._src.plan.tuning_files import Options
 
-# Several registers wide on any host, which is all the unrolling that the loops need.
-_LANES = 32
-_LANES_WITH_MANY_FOLDS = 16
+# A vector is several registers wide, which is all the unrolling that the loops need. NEON's
+# registers count in pairs, since it has twice as many as AVX2.
+_REGISTERS = 4
+_REGISTERS_WITH_MANY_FOLDS = 2
+_FEW_NODES = 100
+# What a value of a row takes in the cache, with its result or the one that it is combined with.
+_BYTES_A_VALUE = 8
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW = 2**17
 _ROW_PIECE = 2**15
 # Split, each round of a selection would be two more kernels and another trip through memory.
 _LONGEST_ROW_WITH_ROUNDS = 2**20
 _MANY_STAGES = 8
-# Short rows take each stage together, so that the processor overlaps their reductions.
-_BUNDLE = 4
-_LONGEST_BUNDLED = 256
 # Columns are folded side by side, with their states on the stack. Their sums are not blocked, so
 # this length also bounds the rounding error.
 _LONGEST_COLUMN = 256
@@ -81,10 +82,13 @@ def _columns(problem: Problem) -> int:
     return min(problem.shape[-1], _MOST_COLUMNS, fitting)
 
 
-def _default_lanes(problem: Problem) -> int:
+def _default_lanes(problem: Problem, cpu: host.Host) -> int:
     graph = problem.graph
     is_crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
-    return int(os.environ.get("LB", _LANES_WITH_MANY_FOLDS)) if is_crowded or problem.is_columnar else int(os.environ.get("L",_LANES))
+    registers = _REGISTERS_WITH_MANY_FOLDS if is_crowded or problem.is_columnar else _REGISTERS
+    # Decoding, hashes and searches hold many values for each lane.
+    has_room = not (problem.is_sum_of_products or graph.searches) and len(graph.nodes) <= _FEW_NODES
+    return int(os.environ.get("L", registers * (max(cpu.vector_bytes, 32) if has_room else 32) // 4))
 
 
 import os
@@ -93,8 +97,8 @@ def _bundle(problem: Problem, cpu: host.Host) -> int:
     graph = problem.graph
     if graph.searches or not graph.stages:
         return 1
-    fitting = cpu.l1_bytes // 2 // (int(os.environ.get("BB", 8)) * problem.length)
-    return min(max(next_power_of_two(fitting + 1) // 2, 1), int(os.environ.get("B", cpu.vector_bytes // 4)))
+    fitting = cpu.l1_bytes // 2 // (_BYTES_A_VALUE * problem.length)
+    return int(os.environ.get("B", min(max(next_power_of_two(fitting + 1) // 2, 1), cpu.vector_bytes // 4)))
 
 
 def _piece(problem: Problem, axis: int) -> int:
@@ -165,7 +169,7 @@ def configure(request: Request) -> CpuKernel | Split:
         return Split(piece)
 
     columns = _columns(problem)
-    lanes = settings.get("lanes", _default_lanes(problem))
+    lanes = settings.get("lanes", _default_lanes(problem, cpu))
     lanes = min(lanes, next_power_of_two(columns or problem.shape[-1]))
     item = _item(problem, columns, axis, piece)
     if not piece and not per_piece and _has_dot_kernel(problem):

@@ -86,9 +86,10 @@ class Bundle:
     def _across_lanes(self, fold: Node, shelf: _Shelf) -> Value:
         """Each step halves the lanes of every row, and packs two vectors into one."""
         b = self.b
-        vectors = [shelf.take(row) for row in range(self.kernel.bundle)]
-        if (each := shelf.width) == 1:
-            return shelf.take(0, len(vectors))
+        rows = self.kernel.bundle
+        each = shelf.width
+        together = min(self.kernel.host.vector_bytes // shelf.row_bytes, rows)
+        vectors = [shelf.take(row, together) for row in range(0, rows, together)]
         while len(vectors) > 1 or each > 1:
             pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
             lanes = range(sum(x.type.count for x in pairs[0]))

@@ -87,6 +87,8 @@ class _Chunk:
             if d in kernel.cuts:
                 extent = 1 if has_pieces and d == kernel.axis else kernel.cuts[d]
                 start = b.plus(start, coordinate, apart[d] * extent // part.step)
+            elif d == max(kernel.outer):  # No number of rows changes this stride.
+                start = b.plus(start, coordinate, apart[d])
             elif access.shape[d] > 1 or not kernel.tile:  # A tile's rows then share their loads.
                 start = b.plus(start, coordinate, self.sizes["stride", i, d])
         inner = {d: apart[d] for d in kernel.inner}
@@ -241,6 +243,8 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
     function.linkage = "internal"
     function.attributes.add("noinline")
+    # LLVM would make a bundle's short loops calls of memcpy. llvmlite's own `add` lacks this name.
+    set.add(function.attributes, '"no-builtins"')
     b = Builder(function, rounds_to_bfloat16=kernel.host.rounds_to_bfloat16)
     (buffers, chunk, worker) = function.args
     operands = len(kernel.problem.operands)

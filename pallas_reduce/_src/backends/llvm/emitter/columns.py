@@ -5,20 +5,26 @@ A sweep reads the tile line by line, as it lies in memory. Each column's scalars
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
+from pallas_reduce._src.backends.llvm.emitter import prefetch
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import BYTE, Value, index
 from pallas_reduce._src.ir import nodes, selection
 from pallas_reduce._src.ir.nodes import Node
 
 Use = Callable[[Coordinates, list[Value]], None]
+# A fold takes this many lines at once, unless its terms take much code.
+_LINES = 4
+_FEW_NODES = 16
 
 
 class _Columns:
     def __init__(self, item: Item) -> None:
         self.item = item
         self.slots = dict[Node, View]()
+        self.sweeps_done = 0
 
     def _slot(self, x: Node) -> View:
         item = self.item
@@ -31,15 +37,14 @@ class _Columns:
             is_private=True,
         )
 
-    def line(self, roots: Sequence[Node], at: Coordinates, use: Use) -> None:
-        item = self.item
-        known = [x for x in nodes.walk(roots, self.slots) if x in self.slots]
+    def line(self, roots: Sequence[Node], use: Use) -> None:
+        """Computes scalars, for each column."""
+        self.item.along_last({}, lambda at, width: use(at, self._values(roots, at, width)))
 
-        def visit(at: Coordinates, width: int) -> None:
-            env = {x: item.load(self.slots[x], at, width) for x in known}
-            use(at, item.evaluate(roots, env, at, width))
-
-        item.along_last(at, visit)
+    def _values(self, roots: Sequence[Node], at: Coordinates, width: int) -> list[Value]:
+        known = (x for x in nodes.walk(roots, self.slots) if x in self.slots)
+        env = {x: self.item.load(self.slots[x], at, width) for x in known}
+        return self.item.evaluate(roots, env, at, width)
 
     def storing(self, views: Sequence[View]) -> Use:
         def store(at: Coordinates, values: list[Value]) -> None:
@@ -48,42 +53,67 @@ class _Columns:
 
         return store
 
-    def sweep(self, roots: Sequence[Node], use: Use) -> None:
-        item = self.item
-        slots = {x: self._slot(x) for x in item.scalars_of(roots) if x not in self.slots}
-        self.line(list(slots), {}, self.storing(list(slots.values())))
+    def _prepare(self, roots: Sequence[Node]) -> None:
+        """Computes the scalars that a sweep reads."""
+        slots = {x: self._slot(x) for x in self.item.scalars_of(roots) if x not in self.slots}
+        self.line(list(slots), self.storing(list(slots.values())))
         self.slots |= slots
-        with item.nested(list(item.extents)[:-1]) as at:
-            self.line(roots, at, use)
+
+    def _rows(self, roots: Sequence[Node], at: Coordinates, width: int) -> list[Value]:
+        if not self.item.graph.searches:
+            prefetch.ahead_of(self.item, self.sweeps_done, at, width)
+        return self._values(roots, at, width)
+
+    def write(self, roots: Sequence[Node], views: Sequence[View]) -> None:
+        item = self.item
+        self._prepare(roots)
+        store = self.storing(views)
+        with item.nested(list(item.extents)[:-1]) as line:
+            item.along_last(line, lambda at, width: store(at, self._rows(roots, at, width)))
 
     def fold(self, stage: Sequence[Node]) -> None:
         item = self.item
+        b = item.b
         slots = [self._slot(x) for x in stage]
         identities = [nodes.constant(x.param.identity(x.dtype)[0], x.dtype) for x in stage]
-        self.line(identities, {}, self.storing(slots))
+        self.line(identities, self.storing(slots))
+        roots = [x.args[0] for x in stage]
+        self._prepare(roots)
+        *outer, d, _ = item.extents
 
-        def accumulate(at: Coordinates, terms: list[Value]) -> None:
-            for x, slot, term in zip(stage, slots, terms, strict=True):
-                before = item.load(slot, at, term.type.count)
-                item.store(slot, at, item.combine(x.param, x.dtype, before, term))
+        def accumulate(lines: int, at: Coordinates, width: int) -> None:
+            """Several lines share one load and one store of the totals."""
+            totals = [item.load(slot, at, width) for slot in slots]
+            for i in range(lines):
+                terms = self._rows(roots, at | {d: b.plus(at[d], i)}, width)
+                each = zip(stage, totals, terms, strict=True)
+                totals = [item.combine(x.param, x.dtype, total, term) for x, total, term in each]
+            self.storing(slots)(at, totals)
 
-        self.sweep([x.args[0] for x in stage], accumulate)
+        lines = _LINES if len(nodes.walk(roots, self.slots)) <= _FEW_NODES else 1
+        whole = item.extents[d] // lines * lines
+        with item.nested(outer) as at:
+            for start, stop, step in ((0, whole, lines), (whole, item.extents[d], 1)):
+                if start < stop:
+                    with b.loop(start, stop, step) as i:
+                        item.along_last(at | {d: i}, functools.partial(accumulate, step))
         self.slots.update(zip(stage, slots, strict=True))
+        self.sweeps_done += 1
 
     def search(self, x: Node) -> None:
         item = self.item
         search = selection.Search(x, digits=1)
         place, number = map(self._slot, (search.place, search.round))
         zeros = [nodes.constant(0, slot.dtype) for slot in (place, number)]
-        self.line(zeros, {}, self.storing([place, number]))
+        self.line(zeros, self.storing([place, number]))
         outside = self.slots | {search.place: place, search.round: number}
         with item.b.loop(0, search.rounds):
             self.slots = dict(outside)
             self.fold(search.folds)
-            self.line([search.next_place, search.round + 1], {}, self.storing([place, number]))
+            self.line([search.next_place, search.round + 1], self.storing([place, number]))
         self.slots = outside
         found = self._slot(x)
-        self.line([search.result], {}, self.storing([found]))
+        self.line([search.result], self.storing([found]))
         self.slots[x] = found
 
 
@@ -96,7 +126,7 @@ def emit(item: Item) -> None:
             columns.fold(stage)
     roots, views = item.outputs(rows=True)
     if roots:
-        columns.sweep(roots, columns.storing(views))
+        columns.write(roots, views)
     roots, views = item.outputs(rows=False)
     with item.b.if_then(item.writes_scalars):
-        columns.line(roots, {}, columns.storing(views))
+        columns.line(roots, columns.storing(views))

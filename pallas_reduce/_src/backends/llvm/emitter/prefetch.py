@@ -5,11 +5,13 @@ from __future__ import annotations
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX
+from pallas_reduce._src.plan.problem import cdiv, strides
 
-_LINE = 64
-import os
-_LEAD_BYTES = int(os.environ.get("LEAD", 2048))
-MODE = os.environ.get("PF", "or")
+_LEAD_BYTES = 8192
+# A busy processor drops requests, so each line is asked for more than once. Narrow values keep the
+# arithmetic units busier, and leave less room for that.
+_BYTES_A_REQUEST = 16
+_NARROW_BYTES_A_REQUEST = 32
 
 
 def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
@@ -18,22 +20,23 @@ def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
     The requests for a bundle's bytes are spread evenly over all its sweeps. Those for operands end
     with the first sweep, which reads them, and those for results with the last.
     """
-    if len(item.extents) > 1:
-        return
     b = item.b
+    dense = dict(zip(item.extents, strides(list(item.extents.values())), strict=True))
     sweeps = len(item.graph.sweeps)
-    rows_before = b.plus(0, item.place, item.size)
-    swept = b.plus(b.add(rows_before, at[item.last]), sweep, item.bundle * item.size)
-    # From this row's first element.
-    progress = b.sub(b.udiv(swept, INDEX(sweeps)), rows_before)
-    early = item.bundle * item.size * (sweeps - 1) // sweeps
-    leads = [(x, early) for x in item.operands.values()] * ("o" in MODE) + [(y, 0) for y in item.results] * ("r" in MODE)
-    for view, lead in leads:
-        if not view.is_streamed or dtypes.bits(view.dtype) < 8:
+    values = item.bundle * item.size
+    # From this row's first value. Each term is simple enough to become a running address.
+    progress = b.plus(sweep * values // sweeps, item.place, cdiv(item.size, sweeps) - item.size)
+    progress = b.add(progress, b.udiv(item.offset(INDEX(0), dense, at), INDEX(sweeps)))
+    leads = [(x, values * (sweeps - 1) // sweeps) for x in item.operands.values()]
+    for view, lead in [*leads, *((y, 0) for y in item.results)]:
+        is_dense = all(view.strides[d] == dense[d] for d in dense if item.extents[d] > 1)
+        if not (view.is_streamed and is_dense) or dtypes.bits(view.dtype) < 8:
             continue
         size = view.dtype.itemsize
-        # The parts of an array lie between its rows.
-        later = (view.part.count - 1) * (item.bundle * item.size + _LEAD_BYTES // size)
-        address = b.at(view.base, b.add(b.plus(view.start, lead, 1), b.plus(progress, later)), size)
-        for line in range(0, -(-width * size // sweeps), _LINE):
-            b.prefetch(b.at(address, _LEAD_BYTES + line))
+        lead += _LEAD_BYTES // size
+        if view.part.count > 1:  # The other parts lie in between, so it goes by whole rows.
+            lead += cdiv(lead, item.size) * item.size * (view.part.count - 1)
+        address = b.at(view.base, b.plus(b.add(view.start, progress), lead), size)
+        step = _BYTES_A_REQUEST if size >= 4 else _NARROW_BYTES_A_REQUEST
+        for offset in range(0, cdiv(width * size, sweeps), step):
+            b.prefetch(b.at(address, offset))

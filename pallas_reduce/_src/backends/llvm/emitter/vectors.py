@@ -192,7 +192,7 @@ class Builder(ir.IRBuilder):
         parts = []
         for first in range(0, width, 32):
             low, high = (
-                self.shuffle(x, [min(i, width - 1) for i in range(at, at + 16)])
+                self.shuffle(x, [min(i, width) for i in range(at, at + 16)], x.type(ir.Undefined))
                 for at in (first, first + 16)
             )
             rounded = self.external(_ROUND_TO_BFLOAT16, ir.VectorType(_BFloat(), 32), [high, low])
