@@ -109,7 +109,9 @@ def _run(kernel: CpuKernel, written: Sequence[int], *operands: np.ndarray) -> li
 def _launch(ran: list[CpuKernel], kernel: CpuKernel, operands: Sequence[Array]) -> list[Array]:
     owners = kernel.problem.owners
     written = list(dict.fromkeys(owners))
-    types = [jax.ShapeDtypeStruct(kernel.buffers[j].shape, kernel.buffers[j].dtype) for j in written]
+    types = [
+        jax.ShapeDtypeStruct(kernel.buffers[j].shape, kernel.buffers[j].dtype) for j in written
+    ]
     ran.append(kernel)
     results = jax.pure_callback(functools.partial(_run, kernel, written), types, *operands)
     return [results[written.index(j)] for j in owners]

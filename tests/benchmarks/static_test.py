@@ -43,7 +43,9 @@ class BudgetTest(parameterized.TestCase):
     def test_a_b200_has_its_own_table(self):
         require_toolchain()
         only = r"^softmax bfloat16\[\d+, 4096\]$"
-        printed = python("-m", "benchmarks", "static", "--architecture", "blackwell", "--only", only)
+        printed = python(
+            "-m", "benchmarks", "static", "--architecture", "blackwell", "--only", only
+        )
         self.assertRegex(printed, r"B200.*Estimated share of a copy(.*\n){2}(.*\| aligned \|\n){2}")
 
     def test_each_timed_case_has_an_estimate_for_each_card(self):
@@ -117,4 +119,6 @@ class MachineCodeTest(parameterized.TestCase):
         lines = ["/*0*/ MEMBAR.ALL.GPU", ".L_x_0:", *(f"/*0*/ @P1 {x}" for x in body), "/*0*/ EXIT"]
         loop = machine_code.outermost_loop(machine_code.parse("\n".join(lines)))
         self.assertLen(loop, len(body))
-        self.assertEqual((machine_code.fences(loop), machine_code.awaited_loads(loop)), (0, awaited))
+        self.assertEqual(
+            (machine_code.fences(loop), machine_code.awaited_loads(loop)), (0, awaited)
+        )

@@ -85,7 +85,7 @@ ANY = _elementary("any", "or", lambda _: False)
 PEAK = _elementary("peak", "max", dtypes.lowest)
 
 
-def _shift(peak: Node) -> Node:
+def shift(peak: Node) -> Node:
     """The nearest finite number: subtracting -inf from a run of -inf would make NaN.
 
     A select would do too, but keeps XLA's CPU compiler from fusing a softmax.
@@ -97,7 +97,7 @@ def _shift(peak: Node) -> Node:
 def _sumexp_merge(x: Node, weight: Node | None) -> State:
     real = apply("real", x, dtype=dtypes.real(x.dtype)) if dtypes.is_complex(x.dtype) else x
     peak = over(PEAK, real)
-    terms = apply("exp", x - convert(_shift(peak), x.dtype))
+    terms = apply("exp", x - convert(shift(peak), x.dtype))
     if weight is not None:
         terms = product(convert(terms, weight.dtype), weight)
     return peak, over(SUM, terms)
@@ -140,12 +140,12 @@ MOMENTS = Monoid("moments", lambda *_: (0, 0, 0), _moments_state, _moments_merge
 
 def _shifted_moments_state(counts: Node, x: Node, mask: Node = EVERY) -> State:
     pivot = over(PEAK, select(counts, select(mask, x, -np.inf), -np.inf))
-    return pivot, *_moments_state(counts, x - _shift(pivot), mask)
+    return pivot, *_moments_state(counts, x - shift(pivot), mask)
 
 
 def _shifted_moments_merge(pivots: Node, counts: Node, means: Node, squares: Node) -> State:
     pivot = over(PEAK, pivots)
-    moved = select(counts > 0, (_shift(pivots) - _shift(pivot)) + means, 0)
+    moved = select(counts > 0, (shift(pivots) - shift(pivot)) + means, 0)
     return pivot, *_moments_merge(counts, moved, squares)
 
 

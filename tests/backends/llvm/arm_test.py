@@ -46,4 +46,6 @@ class ArmTest(parameterized.TestCase):
         x = np.zeros((3, 50), "f4")
         x[0, 7], x[1], x[2, 49] = np.nan, -0.0, -0.0
         top, bottom = self.run_on_arm(pr.fuse(lambda x: (x.max(), x.min())), x)
-        self.assertEqual(str([top.tolist(), bottom.tolist()]), "[[nan, -0.0, 0.0], [nan, -0.0, -0.0]]")
+        self.assertEqual(
+            str([top.tolist(), bottom.tolist()]), "[[nan, -0.0, 0.0], [nan, -0.0, -0.0]]"
+        )

@@ -19,10 +19,9 @@ from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones
 from pallas_reduce._src.plan.tuning_files import Options
 
-# A vector is several registers wide, which is all the unrolling that the loops need. NEON's
-# registers count in pairs, since it has twice as many as AVX2.
-_REGISTERS = 4
-_REGISTERS_WITH_MANY_FOLDS = 2
+# Four registers of AVX2, which is all the unrolling that the loops need. NEON has half the width
+# and twice the registers.
+_LANES = 32
 _FEW_NODES = 100
 # What a value of a row takes in the cache, with its result or the one that it is combined with.
 _BYTES_A_VALUE = 8
@@ -37,9 +36,11 @@ _MANY_STAGES = 8
 _LONGEST_COLUMN = 256
 _COLUMN_PIECE = 64
 _MOST_COLUMNS = 2048
+_FEWEST_COLUMNS = 256
 _STACK_BYTES = 2**18
 # Handing work to another thread costs about as much as this many elements.
 _CHUNK_ELEMENTS = 2**16
+_MANY_CORES = 64
 # The most vectors, rows of the matrix and running sums in one tile of a sum of products.
 _DOT_VECTORS = 4
 _DOT_ROWS = 4
@@ -72,33 +73,43 @@ def why_slow(problem: Problem) -> str | None:
     return None
 
 
-def _columns(problem: Problem) -> int:
+def _columns(problem: Problem, cpu: host.Host, piece: int) -> int:
     """How many adjacent columns an item holds, or 0 for rows along the last axis."""
     if not problem.is_columnar:
         return 0
     scalars = (x for x in problem.graph.nodes if not x.is_row and not x.is_constant)
     state_bytes = sum(x.dtype.itemsize for x in scalars) + 32 * len(problem.graph.searches)
     fitting = next_power_of_two(_STACK_BYTES // 4 // (state_bytes + 4))
+    # Later sweeps should find the item in the L2 cache, beside the one that is prefetched.
+    if (
+        held := problem.reread_bytes
+        // problem.length
+        * (_COLUMN_PIECE if piece else problem.length)
+    ):
+        fitting = min(fitting, max(next_power_of_two(cpu.l2_bytes // 4 // held), _FEWEST_COLUMNS))
+    if problem.shape[-1] > _MOST_COLUMNS and not piece:  # Lines are cut anyway.
+        share = next_power_of_two(problem.size // problem.length // _MANY_CORES) // 2
+        fitting = min(fitting, max(share, 2 * _FEWEST_COLUMNS))
     return min(problem.shape[-1], _MOST_COLUMNS, fitting)
 
 
 def _default_lanes(problem: Problem, cpu: host.Host) -> int:
     graph = problem.graph
-    is_crowded = any(len(stage) > 2 for stage in graph.stages) or graph.is_backward
-    registers = _REGISTERS_WITH_MANY_FOLDS if is_crowded or problem.is_columnar else _REGISTERS
+    is_crowded = any(len(stage) > 2 for stage in graph.stages) or problem.is_columnar
     # Decoding, hashes and searches hold many values for each lane.
-    has_room = not (problem.is_sum_of_products or graph.searches) and len(graph.nodes) <= _FEW_NODES
-    return int(os.environ.get("L", registers * (max(cpu.vector_bytes, 32) if has_room else 32) // 4))
+    if problem.is_sum_of_products or graph.searches or len(graph.nodes) > _FEW_NODES:
+        return _LANES // 2 if is_crowded or graph.is_backward else _LANES
+    widest = 2 * _LANES if cpu.vector_bytes >= 64 else _LANES
+    return widest // 2 if is_crowded else _LANES if graph.is_backward else widest
 
 
-import os
 def _bundle(problem: Problem, cpu: host.Host) -> int:
     """As many rows as a register has lanes, if they stay in the L1 cache between sweeps."""
     graph = problem.graph
     if graph.searches or not graph.stages:
         return 1
     fitting = cpu.l1_bytes // 2 // (_BYTES_A_VALUE * problem.length)
-    return int(os.environ.get("B", min(max(next_power_of_two(fitting + 1) // 2, 1), cpu.vector_bytes // 4)))
+    return min(max(next_power_of_two(fitting + 1) // 2, 1), cpu.vector_bytes // 4)
 
 
 def _piece(problem: Problem, axis: int) -> int:
@@ -112,7 +123,8 @@ def _piece(problem: Problem, axis: int) -> int:
         return 0
     wanted = _ROW_PIECE
     if problem.is_columnar:  # Where nothing is read twice, a piece need not fit the cache.
-        wanted = longest if len(graph.sweeps) == 1 else _COLUMN_PIECE
+        are_many = problem.size >= _MANY_CORES * longest * min(problem.shape[-1], _MOST_COLUMNS)
+        wanted = longest if len(graph.sweeps) == 1 and are_many else _COLUMN_PIECE
     piece = max(wanted * problem.shape[axis] // problem.length, 1)
     is_last_axis = axis == len(problem.shape) - 1
     if is_last_axis and any(dtypes.bits(x.dtype) < 8 for x in problem.operands):
@@ -168,7 +180,7 @@ def configure(request: Request) -> CpuKernel | Split:
             raise ValueError("the kernels of a split row have no settings")
         return Split(piece)
 
-    columns = _columns(problem)
+    columns = _columns(problem, cpu, piece)
     lanes = settings.get("lanes", _default_lanes(problem, cpu))
     lanes = min(lanes, next_power_of_two(columns or problem.shape[-1]))
     item = _item(problem, columns, axis, piece)
@@ -181,4 +193,6 @@ def configure(request: Request) -> CpuKernel | Split:
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice
     bundle = 1 if columns or piece else _bundle(problem, cpu)
-    return CpuKernel(problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle)
+    return CpuKernel(
+        problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle
+    )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from pallas_reduce._src.backends.base import Backend
-from pallas_reduce._src.backends.xla import arrays, replay, slabs
+from pallas_reduce._src.backends.xla import arrays, idioms, replay, slabs
 from pallas_reduce._src.passes.pipeline import Machine
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Problem
@@ -33,7 +33,8 @@ class XlaKernel:
 def _emit(kernel: XlaKernel, operands: Sequence[Array]) -> list[Array]:
     if (d := slabs.dimension_to_cut(kernel.problem)) is not None:
         return slabs.run(kernel.problem, d, operands, replay.run)
-    return replay.run(kernel.problem, operands)
+    problem = kernel.problem
+    return replay.run(problem.with_graph(idioms.with_plain_softmax(problem.graph)), operands)
 
 
 BACKEND = Backend(

@@ -1,8 +1,8 @@
 """Short rows, several at a time, with one row's scalars in each lane.
 
-Alone, a short row spends most of its time on the sum across its lanes, and on its scalars' divisions
-and logarithms. A bundle sweeps its rows one after another, and then does those steps for all of
-them in one vector. Each row gets the bits that it would get alone.
+Alone, a short row spends most of its time on the sum across its lanes, and on its scalars'
+divisions and logarithms. A bundle sweeps its rows one after another, and then does those steps for
+all of them in one vector. Each row gets the bits that it would get alone.
 """
 
 from __future__ import annotations

@@ -19,10 +19,8 @@ from pallas_reduce._src.backends.llvm.emitter import bundles, columns, dots, row
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, WORD, Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
-from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan.problem import strides, with_ones
-
 
 
 def _variants(b: Builder, number: Value, size: int, extent: int) -> list[tuple[Value, int]]:
@@ -187,7 +185,9 @@ class _Chunk:
 
         with b.loop(0, count, kernel.bundle) as first:
             size = b.sub(count, first)
-            size = b.select(b.icmp_signed("<", size, INDEX(kernel.bundle)), size, INDEX(kernel.bundle))
+            size = b.select(
+                b.icmp_signed("<", size, INDEX(kernel.bundle)), size, INDEX(kernel.bundle)
+            )
             start = _unravel(b, first, self.sides)
 
             @contextlib.contextmanager

@@ -169,7 +169,9 @@ class Item:
         assert monoid.combine
         return self.b.operate(monoid.combine, dtype, total, x)
 
-    def across_lanes(self, monoid: monoids.Monoid, x: Value, dtype: np.dtype, left: int = 1) -> Value:
+    def across_lanes(
+        self, monoid: monoids.Monoid, x: Value, dtype: np.dtype, left: int = 1
+    ) -> Value:
         """Combines halves, until at most `left` lanes are left."""
         x = self.padded(monoid, x, dtype, 1 << (x.type.count - 1).bit_length())
         while (half := x.type.count // 2) >= left:

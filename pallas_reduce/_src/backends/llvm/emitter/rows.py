@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter import prefetch, search
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.totals import Totals
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, WORD, Builder, Value, index, splat
+from pallas_reduce._src.backends.llvm.emitter.vectors import (
+    INDEX,
+    WORD,
+    Builder,
+    Value,
+    index,
+    splat,
+)
 from pallas_reduce._src.backends.llvm.kernel import always_computed
 from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.nodes import Node

@@ -157,12 +157,12 @@ class _Body:
             array = self.operands[x]
             count = max(array.size // 4, 1)
             add(x, {d: [list(itertools.islice(rest, count))] for d in array.distances})
-        for x in self.problem.operands:
-            if x.node in self.tables:
-                ((entry,),) = evaluate.evaluate([self.tables[x.node]], scalars[0])
-                self.operands[x.node] = self.arrays[x.node].at_entry(entry, x.size)
-                if not x.is_row:
-                    add(x.node, self.operands[x.node].load(rows, self.thread.origin))
+        for table in (x for x in self.problem.operands if x.node in self.tables):
+            x = table.node
+            ((entry,),) = evaluate.evaluate([self.tables[x]], scalars[0])
+            self.operands[x] = self.arrays[x].at_entry(entry, table.size)
+            if not x.is_row:
+                add(x, self.operands[x].load(rows, self.thread.origin))
         return scalars
 
     def _step(

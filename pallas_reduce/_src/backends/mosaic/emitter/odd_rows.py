@@ -70,7 +70,10 @@ def _shifted(
             both = [both[0] | both[1] << 8 * array.size] * 2
         window = range(whole, whole + len(own))
         moved.append(
-            [instructions.funnel(*both[i : i + 2], bits) if has_parts else both[i] for i in window]
+            [
+                instructions.funnel(both[i], both[i + 1], bits) if has_parts else both[i]
+                for i in window
+            ]
         )
     return moved
 
