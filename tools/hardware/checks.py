@@ -154,7 +154,7 @@ _SCHEDULES = [
 _LOOPS = [
     Case("layer_norm", (26_000, 64), "bfloat16"),
     Case("layer_norm", (800, 4096), "bfloat16"),
-    Case("layer_norm", (400, 4097), "bfloat16"),
+    Case("layer_norm", (800, 4097), "bfloat16"),
 ]
 _CLUSTERS = [
     Case("softmax", (3, 50257), "bfloat16"),

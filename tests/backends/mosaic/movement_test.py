@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import jax
 import numpy as np
 from absl.testing import parameterized
 
@@ -40,9 +39,9 @@ class MovementTest(parameterized.TestCase):
         assert_same_bits(*results)
         self.assertLessEqual(case.excess(results[0]), 1)
 
-    @parameterized.parameters(32768, 20_001)
+    @parameterized.parameters(32768, 30_001)
     def test_rows_that_share_their_weights_keep_their_bits(self, length):
-        case = Case("layer_norm", (71, length), "bfloat16")
+        case = Case("layer_norm", (133, length), "bfloat16")
         _, _, x, *weights = case.arguments
         together, (run,) = run_as_ptx(pr.layer_norm, x, *weights)
         self.assertGreater(run.kernel.bundle[0], 1)
@@ -55,6 +54,6 @@ class MovementTest(parameterized.TestCase):
     )
     def test_odd_rows_arrive_whole_at_every_alignment(self, dtype, length):
         x = np.random.default_rng(0).integers(-100, 100, (17, length)).astype(dtype)
-        got, (run,) = run_as_ptx(jax.jit(pr.fuse(lambda x: x ^ x.max(), out_dtype=dtype)), x)
+        got, (run,) = run_as_ptx(pr.fuse(lambda x: x ^ x.max()), x)
         self.assertTrue(run.kernel.is_odd)
         assert_same_bits(got, x ^ x.max(-1, keepdims=True))
