@@ -60,6 +60,13 @@ def _resident_blocks(report: offline.Report, gpu: Gpu) -> int:
     return min(65536 // registers, shared, 2048 // threads, 32, launched)
 
 
+def _loop_length(launch: emulator.Launch) -> int:
+    """The instructions in the PTX's outermost loop."""
+    module = launch.module
+    end = next(i for i, x in enumerate(module.code) if x.op == "ret")
+    return max(i + 1 - module.target(x) for i, x in enumerate(module.code[:end]) if x.op == "bra")
+
+
 def _bytes(
     kernel: GpuKernel, buffers: Sequence[Buffer], scale: float, l1_bytes: int
 ) -> dict[str, float]:
@@ -105,10 +112,12 @@ def of_kernel(kernel: GpuKernel, gpu: str = "h100") -> Counts:
     conversions = sum(x.op.startswith(_CONVERSIONS) for x in report.code)
     converting_share = conversions / max(sum(x.op == "cvt" for x in ptx), 1)
     loop = machine_code.outermost_loop(report.code) if kernel.steps > 1 else ()
+    # A persistent kernel spends its time in the loop, so the code around it should not count.
+    expansion = len(loop) / _loop_length(report.launch) if loop else len(report.code) / len(ptx)
     resident = _resident_blocks(report, GPUS[gpu])
     return Counts(
         **_bytes(kernel, buffers, scale, _L1_AND_SHARED - resident * report.launch.shared_bytes),
-        instructions=ran.warp_instructions * 32 * scale * len(report.code) / len(ptx),
+        instructions=ran.warp_instructions * 32 * scale * expansion,
         special_functions=sum(ran.lanes[op] for op in _SPECIAL_FUNCTIONS) * scale,
         conversions=ran.lanes["cvt"] * scale * converting_share,
         spill_bytes=report.spill_bytes,

@@ -390,7 +390,10 @@ class _Batch:
             announces = "expect_tx" in instruction.modifiers
             self.barriers.arrive(self.threads, places, *((1, count) if announces else (count, 0)))
         else:
-            self.barriers.wait(self.threads, places, int(self.get(args[2], "u32")[self.threads[0]]))
+            parities = self.get(args[2], "u32")[self.threads]  # Clusters may be a step apart.
+            for parity in np.unique(parities):
+                own = parities == parity
+                self.barriers.wait(self.threads[own], places[own], int(parity))
             self.put(args[0], np.ones(self.size, bool), "pred")
 
     _HANDLED = frozenset(

@@ -170,6 +170,15 @@ def widen_pair(word: Value, name: str) -> Value:
     return ptx(text, [word], [UINT32], pure=True)[0]
 
 
+def keep_apart(case: int) -> None:
+    """Ends a branch. LLVM would merge the ends of like branches, and move each one's registers."""
+    ptx(f"// case {case}", [])
+
+
+def warp_barrier() -> None:
+    ptx("bar.warp.sync 0xffffffff;", [])
+
+
 def block_barrier() -> None:
     gpu.barrier()
 

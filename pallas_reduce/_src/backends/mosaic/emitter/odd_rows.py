@@ -49,9 +49,18 @@ def _for_each_shift(
 
     def case(elements: int) -> list[Value]:
         whole, bits = divmod(elements * array.bits, 32)
-        return body(whole, values.constant(bits, UINT32))
+        found = body(whole, values.constant(bits, UINT32))
+        instructions.keep_apart(elements)
+        return found
 
     return values.switch(by, range(array.width), case, results)
+
+
+def _window(both: Words, whole: int, bits: Value, count: int) -> Words:
+    """So many words, from `whole` words and `bits` on."""
+    if bits.equals(0):
+        return both[whole : whole + count]
+    return [instructions.funnel(both[i], both[i + 1], bits) for i in range(whole, whole + count)]
 
 
 def _shifted(
@@ -68,13 +77,7 @@ def _shifted(
         both = [*own, *(instructions.shuffle(word, "idx", neighbour) for word in offered)]
         if array.size < 4:  # The word holds less than a word of the row.
             both = [both[0] | both[1] << 8 * array.size] * 2
-        window = range(whole, whole + len(own))
-        moved.append(
-            [
-                instructions.funnel(both[i], both[i + 1], bits) if has_parts else both[i]
-                for i in window
-            ]
-        )
+        moved.append(_window(both, whole, bits, len(own)))
     return moved
 
 
@@ -127,19 +130,32 @@ def sources(array: Memory, start: Value, end: Value, exists: Value, tile: Tile) 
     return found
 
 
-def realigned(array: Memory, start: Value, rows: Sequence[list[Words]]) -> list[list[Words]]:
-    """Each row's own vectors, from those at its `sources`. The rows lie alike in their arrays."""
+def _realigned(array: Memory, start: Value, vectors: list[Words]) -> list[Words]:
+    """The row's own vectors, from those at its `sources`."""
+    *own, after = vectors
     skew = start % array.width
     if skew.equals(0):
-        return [own for *own, _ in rows]
+        return own
+    count = len(after)
 
     def shifted(whole: int, bits: Value) -> list[Value]:
-        moved = (_shifted(array, own, after, whole, bits) for *own, after in rows)
-        return [word for row in moved for vector in row for word in vector]
+        return [word for vector in _shifted(array, own, after, whole, bits) for word in vector]
 
-    count = sum(len(vector) for *own, _ in rows for vector in own)
-    flat = iter(_for_each_shift(array, skew, shifted, count))
-    return [[[next(flat) for _ in vector] for vector in own] for *own, _ in rows]
+    flat = _for_each_shift(array, skew, shifted, count * len(own))
+    return [flat[at : at + count] for at in range(0, len(flat), count)]
+
+
+def cut_out(
+    array: Memory, start: Value, pairs: Sequence[Words], replace: Callable[[list[Words]], None]
+) -> None:
+    """Unless the row is aligned, hands on its own vectors, each from the two that it lies in."""
+
+    def cut(whole: int, bits: Value) -> list[Value]:
+        if whole or not bits.equals(0):
+            replace([_window(both, whole, bits, len(both) // 2) for both in pairs])
+        return []
+
+    _for_each_shift(array, start % array.width, cut)
 
 
 def _load_whole(array: Memory, source: Source) -> Words:
@@ -174,7 +190,7 @@ def start_load(array: Memory, start: Value, exists: Value, tile: Tile) -> Callab
     found = [(s, _load_whole(array, s)) for s in sources(array, start, array.end, exists, tile)]
 
     def vectors() -> list[Words]:
-        return realigned(array, start, [[_or_cut_short(array, *each) for each in found]])[0]
+        return _realigned(array, start, [_or_cut_short(array, *each) for each in found])
 
     return vectors
 

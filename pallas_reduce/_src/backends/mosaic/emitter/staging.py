@@ -49,7 +49,8 @@ class Stager:
     """Brings each step's rows on chip.
 
     In shared memory every thread has slots of its own, side by side with its neighbours'. So they
-    need no barrier and have no bank conflicts. Kept weights come first, and then a ring of bundles.
+    have no bank conflicts, and need a barrier only where an odd row is realigned. Kept weights come
+    first, and then a ring of bundles.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Stager:
                 start += size * kernel.row_slots
 
     def _slots(self, x: Node, distance: int, ring: Value, tile: Tile) -> list[Slot]:
-        """One for each place of a tile. The last is a warp's overhang, which only odd rows have."""
+        """One for each place of a tile."""
         kernel = self.kernel
         number = self.thread.number
         size = self.slot_bytes[x]
@@ -87,14 +88,21 @@ class Stager:
         row = self.memory + self.starts[x, distance]
         if x not in self.kept:
             row += ring * kernel.staging_bytes
-        first = row + number * part + tile.slot * (size * kernel.block_threads)
-        slots = [
-            [(first + (u * size + at) * kernel.block_threads, part) for at in range(0, size, part)]
-            for u in range(len(tile.places))
+        row += tile.slot * (size * kernel.block_threads)
+        places = range(len(tile.places))
+        if not kernel.is_odd:
+            first = row + number * part
+            parts = [(at * kernel.block_threads, part) for at in range(0, size, part)]
+            step = size * kernel.block_threads
+            return [[(first + (u * step + at), part) for at, part in parts] for u in places]
+        # A warp's stretch lies as in global memory, so each vector's successor is right behind it.
+        stretch = len(places) * WARP + 1
+        row += tile.slot // kernel.unroll * (size * kernel.block_threads // WARP)
+        first = row + number // WARP * (stretch * size) + self.thread.lane * part
+        return [
+            [(first + (at * stretch + u * WARP * part), part) for at in range(0, size, part)]
+            for u in places
         ]
-        stretch = tile.slot // kernel.unroll * (kernel.block_threads // WARP) + number // WARP
-        overhang = row + kernel.vectors * kernel.block_threads * size + stretch * size
-        return [*slots, [(overhang + at, part) for at in range(0, size, part)]]
 
     def _each_tile(self, act: Callable[[Tile], None]) -> None:
         def visit(tile: Tile, carried: list[Value]) -> list[Value]:
@@ -117,6 +125,7 @@ class Stager:
             array = self.arrays[x]
             for distance in array.distances:
                 slots = self._slots(x, distance, ring, tile)
+                slots.append(_later(slots[-1], WARP))  # Lane 0 of an odd row copies one more.
                 for u, source in enumerate(self._sources(x, rows, distance, tile)):
                     copies = leads_warp if u == len(tile.places) else TRUE
                     _start_copy(array, slots[u], source, copies)
@@ -128,7 +137,6 @@ class Stager:
 
     def _realign(self, operands: list[Node], rows: Rows, ring: Value, tile: Tile) -> None:
         """Replaces the aligned vectors that were copied by the row's own."""
-        leads_warp = values.apply("eq", self.thread.lane, 0)
         alike: dict[object, list[Node]] = {}  # These share the branch on their alignment.
         for x in self.kernel.staged:
             if x.node in operands:
@@ -136,11 +144,12 @@ class Stager:
         for group in alike.values():
             array = self.arrays[group[0]]
             for distance in array.distances:
-                slots = [self._slots(x, distance, ring, tile) for x in group]
-                copied = [[*map(_load, own), _load(after, leads_warp)] for *own, after in slots]
-                moved = odd_rows.realigned(array, array.row_start(rows, distance), copied)
-                for (*own, _), vectors in zip(slots, moved, strict=True):
-                    _store(own, vectors)
+                slots = [slot for x in group for slot in self._slots(x, distance, ring, tile)]
+                instructions.warp_barrier()
+                pairs = [_load(slot) + _load(_later(slot, 1)) for slot in slots]
+                instructions.warp_barrier()
+                start = array.row_start(rows, distance)
+                odd_rows.cut_out(array, start, pairs, functools.partial(_store, slots))
 
     def _prefetch(self, operands: list[Node], rows: Rows) -> None:
         for x in operands:
@@ -161,13 +170,13 @@ class Stager:
         """Brings a tile to shared memory through registers. All loads come before any store."""
         for x, finish in [(x, self.arrays[x].start_load(rows, tile)) for x in operands]:
             for distance, vectors in finish().items():
-                _store(self._slots(x, distance, ring, tile)[:-1], vectors)
+                _store(self._slots(x, distance, ring, tile), vectors)
 
     def _staged(self, ring: Value, held: Held, x: Node, tile: Tile) -> Packets:
         if self.kernel.staging is Staging.REGISTERS and x in self.staged:
             return held[x, int(tile.slot.constant)]
         distances = self.arrays[x].distances
-        return {d: list(map(_load, self._slots(x, d, ring, tile)[:-1])) for d in distances}
+        return {d: list(map(_load, self._slots(x, d, ring, tile))) for d in distances}
 
     def _read(
         self, ring: Value, held: Held, operands: Sequence[Node], rows: Rows, tile: Tile
@@ -213,8 +222,12 @@ class Stager:
         return functools.partial(self._read, ring, held)
 
 
-def _load(slot: Slot, guard: Value = TRUE) -> Words:
-    return [word for part in slot for word in instructions.load(*part, guard)]
+def _later(slot: Slot, vectors: int) -> Slot:
+    return [(address + vectors * size, size) for address, size in slot]
+
+
+def _load(slot: Slot) -> Words:
+    return [word for part in slot for word in instructions.load(*part)]
 
 
 def _store(slots: Sequence[Slot], vectors: Sequence[Words]) -> None:
