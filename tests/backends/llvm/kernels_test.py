@@ -281,3 +281,15 @@ class ChoiceTest(parameterized.TestCase):
                 )
         self.assertLen([w for w in caught if re.search("run on XLA", str(w.message))], 1)
         self.assertIn("not llvm", pr.explain(pr.softmax, np.ones(3))[0].reason)
+
+
+class PositionTest(parameterized.TestCase):
+    @parameterized.product(backend=["llvm", "xla"], length=[4, 16, 1000, 140_001])
+    def test_the_first_nan_beats_an_earlier_extreme(self, backend, length):
+        x = np.zeros((6, length), "f4")
+        x[0, 0], x[0, -2:] = np.inf, np.nan
+        x[1, 0], x[1, 1] = -np.inf, -np.nan
+        x[2], x[3], x[4, 0], x[5, 0], x[5, -1] = -np.inf, np.inf, -0.0, np.nan, 1
+        with pr.use_backend(backend):
+            got = jax.jit(lambda x: (pr.argmax(x, -1), pr.argmin(x, -1)))(x)
+        np.testing.assert_array_equal(got, (x.argmax(-1), x.argmin(-1)))

@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm import host, planner
+from pallas_reduce._src.backends.llvm.runtime import compiler
 from pallas_reduce._src.check.cases import Case
 from tests.helpers import assert_same_bits, normal
 from tests.problems import plans_of
@@ -40,6 +41,16 @@ class HostTest(parameterized.TestCase):
     def test_wider_registers_get_wider_vectors_and_bundles(self):
         found = [kernels(Case("softmax", (999, 100)), cpu)[0][0] for cpu in (AVX2, AVX512)]
         self.assertEqual([(x.lanes, x.bundle) for x in found], [(32, 8), (64, 16)])
+
+    def test_code_for_another_processor_is_refused(self):
+        ((kernel,), _) = kernels(
+            Case("softmax", (9, 99), "bfloat16"), host.Host(64, 2**15, 2**20, True)
+        )
+        with (
+            mock.patch.object(compiler, "_host", return_value=("haswell", "+avx2,-avx512bf16")),
+            self.assertRaisesRegex(ValueError, "which this processor lacks"),
+        ):
+            compiler.load(str(compiler.build(kernel)))
 
     def test_items_fit_the_caches(self):
         rows = [kernels(Case("softmax", (999, 512)), host.Host(l1_bytes=n)) for n in (2**15, 2**16)]

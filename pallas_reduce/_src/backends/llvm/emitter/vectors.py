@@ -23,7 +23,7 @@ BYTE = ir.IntType(8)
 WORD = ir.IntType(32)
 INDEX = ir.IntType(64)
 POINTER = ir.PointerType()
-_ROUND_TO_BFLOAT16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+ROUND_TO_BFLOAT16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
 
 def element_type(dtype: np.dtype) -> ir.Type:
@@ -195,7 +195,7 @@ class Builder(ir.IRBuilder):
                 self.shuffle(x, [min(i, width) for i in range(at, at + 16)], x.type(ir.Undefined))
                 for at in (first, first + 16)
             )
-            rounded = self.external(_ROUND_TO_BFLOAT16, ir.VectorType(_BFloat(), 32), [high, low])
+            rounded = self.external(ROUND_TO_BFLOAT16, ir.VectorType(_BFloat(), 32), [high, low])
             parts.append(self._as("bitcast", rounded, BFLOAT16))
         return self.shuffle(parts[0], range(width), parts[-1])
 

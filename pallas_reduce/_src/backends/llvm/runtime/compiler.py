@@ -11,6 +11,7 @@ import llvmlite
 from llvmlite import binding, ir
 
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
+from pallas_reduce._src.backends.llvm.emitter.vectors import ROUND_TO_BFLOAT16
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.backends.llvm.runtime import handler
 
@@ -90,6 +91,9 @@ def load(text: str) -> int:
 
     The code stays for good, since a late worker thread may outlive any call.
     """
+    # A saved executable may come from another processor, and LLVM would end the process.
+    if ROUND_TO_BFLOAT16 in text and "+avx512bf16" not in _host()[1].split(","):
+        raise ValueError("it was compiled for AVX-512's bfloat16, which this processor lacks")
     engine, machine = _engine()
     module = optimized(text, machine)
     symbol = f"pallas_reduce_{next(_serial)}"
