@@ -31,6 +31,8 @@ class Budget(enum.Enum):
     """The limits that a case must keep, beside having no spills and no bank conflicts."""
 
     ALIGNED = "bytes", "L2", "loop", "rates", "width", "in flight", "instructions"
+    # The largest cluster has no room for a second row, which would share the weights.
+    LONGEST = "bytes", "loop", "rates", "width", "in flight", "instructions"
     ODD = "bytes", "L2", "loop", "rates", "odd instructions"
     BYTES = ("bytes",)
     READS = ("reads",)  # For rows that are too long to be read once.
@@ -62,7 +64,7 @@ def _budgeted() -> Iterator[Case]:
             yield rows(op, 16384, dtype, backward=False)
     for op in ("softmax", "layer_norm"):
         yield from (rows(op, length) for length in (32768, 131072))
-        yield rows(op, 262144, backward=False)
+        yield rows(op, 262144, backward=False, budget=Budget.LONGEST)
         yield from (rows(op, length, budget=Budget.ODD) for length in (4097, 50257))
         columns = (64, 256, 4096), (32, 1024, 4096)
         yield from (Case(op, shape, axis=1, budget=Budget.BYTES) for shape in columns)

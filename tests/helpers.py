@@ -1,12 +1,14 @@
 """What the tests share: running on each back end, and comparing with float64."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import pathlib
 import subprocess
 import sys
 import unittest
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import numpy as np
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic, triton
+from pallas_reduce._src.plan.hardware import GPUS
 from tools.ptx import harness, offline
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -67,6 +70,13 @@ def default_promotion():
     """For code that is not the package's, and that mixes dtypes or ranks as users' code does."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@contextlib.contextmanager
+def one_multiprocessor():
+    """Names a GPU on which a few rows make the loops and bundles that many make on a real one."""
+    with mock.patch.dict(GPUS, small=dataclasses.replace(GPUS["h100"], multiprocessors=1)):
+        yield "small"
 
 
 def check_case(case, backend, **options):

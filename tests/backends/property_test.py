@@ -14,7 +14,16 @@ from absl.testing import parameterized
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import OPS, Case
 from pallas_reduce._src.check.oracle import Expected
-from tests.helpers import KERNEL_BACKENDS, LONG, check_case, f64, in_float64, on, require_toolchain
+from tests.helpers import (
+    KERNEL_BACKENDS,
+    LONG,
+    check_case,
+    f64,
+    in_float64,
+    on,
+    one_multiprocessor,
+    require_toolchain,
+)
 from tests.problems import plans_of
 
 SEEDS = list(range(1, 1 + (LONG or 3)))
@@ -103,6 +112,17 @@ class PropertyTest(parameterized.TestCase):
     @parameterized.product(backend=[*KERNEL_BACKENDS, "triton"], seed=SEEDS)
     def test_operation(self, backend, seed):
         check_case(draw_case(seed), backend)
+
+    @parameterized.parameters(SEEDS)
+    def test_norm_on_one_multiprocessor(self, seed):
+        rng = random.Random(seed)
+        shape, axes = draw_layout(rng)
+        op = rng.choice(["layer_norm", "rms_norm"])
+        axes = tuple(d + 1 for d in axes)
+        shape = rng.randint(3, 9), *shape
+        case = Case(op, shape, rng.choice(DTYPES), axes, rng.random() < 0.3, seed)
+        with one_multiprocessor() as gpu:
+            check_case(case, "ptx", gpu=gpu)
 
     @parameterized.product(backend=[*KERNEL_BACKENDS, "triton"], seed=SEEDS)
     def test_program(self, backend, seed):

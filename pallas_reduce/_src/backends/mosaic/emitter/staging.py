@@ -28,7 +28,9 @@ Visit = Callable[[Tile, list[Value]], list[Value]]
 def sweep(thread: Thread, span: Span, visit: Visit, carried: list[Value]) -> list[Value]:
     """Visits the span's tiles in order: in a loop, unless they are few or tied to registers."""
     kernel = thread.kernel
-    if kernel.staging is Staging.REGISTERS or kernel.accumulated or span.plain <= 2:
+    # Two tiles of a row that is only read would take the registers of blocks that could load too.
+    few = 2 if any(y.is_row for y in kernel.problem.results) else 1
+    if kernel.staging is Staging.REGISTERS or kernel.accumulated or span.plain <= few:
         rest = thread.tiles(span)
     else:
         carried = values.loop(
@@ -83,7 +85,7 @@ class Stager:
         """One for each place of a tile."""
         kernel = self.kernel
         number = self.thread.number
-        size = self.slot_bytes[x]
+        size = max(self.arrays[x].size, 4)  # A weight may have one value for a whole vector.
         part = min(size, WIDEST)
         row = self.memory + self.starts[x, distance]
         if x not in self.kept:

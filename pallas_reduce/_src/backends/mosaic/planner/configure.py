@@ -28,7 +28,7 @@ OPTIONS: Options = {
 }
 
 
-def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
+def _with_grid(kernel: GpuKernel, gpu: Gpu, largest: int = 0) -> GpuKernel:
     """Fills blocks with teams, and shares the looped dimensions among those that run at once."""
     t = thresholds_for(gpu)
     problem = kernel.problem
@@ -41,7 +41,7 @@ def _with_grid(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
         blocks = int(blocks * t.cluster_occupancy)
     blocks = max(blocks // kernel.cluster // kernel.pieces, 1)
     # One large block per multiprocessor: the grid then runs in one wave whatever its registers.
-    largest = teams.summing_block(t, problem, kernel.vector)
+    largest = largest or teams.summing_block(t, problem, kernel.vector)
     while kernel.block_threads < largest and blocks * kernel.teams < kernel.bundles(
         problem.batch_axes
     ):
@@ -125,10 +125,10 @@ def _sharing_weights(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
     return kernel
 
 
-def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
+def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings, largest: int = 0) -> GpuKernel:
     """The block and the staging apply where they fit this batch. They change no row's bits."""
     t = thresholds_for(gpu)
-    kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu)
+    kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu, largest)
     kernel = dataclasses.replace(kernel, exchange=Exchange(settings.get("exchange", "async")))
     if "block" in settings and not kernel.problem.looped:
         outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
@@ -140,7 +140,12 @@ def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
         kernel = asked if held <= t.row_registers and _fits(asked, gpu) else kernel
     if not _fits(kernel, gpu):
         raise ValueError("its exchange buffer does not fit the shared memory")
-    return _sharing_weights(kernel, gpu)
+    kernel = _sharing_weights(kernel, gpu)
+    reloads_weights = kernel.steps > 1 and kernel.weights and not kernel.keeps_weights
+    if reloads_weights and kernel.outer > 1 and not largest:  # Fewer teams may have room for them.
+        smaller = _with_settings(team, gpu, settings, kernel.block_threads // 2)
+        return smaller if smaller.keeps_weights else kernel
+    return kernel
 
 
 def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:

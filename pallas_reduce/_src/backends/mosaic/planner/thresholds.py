@@ -86,8 +86,9 @@ TABLE = {
     (8, 0): Thresholds(block_bytes=48 * KIB),
     (8, 6): Thresholds(block_bytes=32 * KIB),
     (9, 0): Thresholds(),
-    # Twice the bandwidth for each multiprocessor needs twice the bytes in flight.
-    (10, 0): Thresholds(prefetch=4),
+    # Twice the bandwidth for each multiprocessor needs twice the bytes in flight. Rows that wait
+    # in shared memory leave the registers for more blocks.
+    (10, 0): Thresholds(prefetch=4, register_values=24),
     # Blackwell for desktops has the shared memory of Ampere for desktops.
     (12, 0): Thresholds(block_bytes=32 * KIB),
 }
