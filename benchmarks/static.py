@@ -28,15 +28,15 @@ _COMPILED_AS = {"h200": "h100"}
 
 
 class Budget(enum.Enum):
-    """The limits that a case must keep, beside having no spills and no bank conflicts."""
+    """The limits that a case must keep, and with any of them those on spills and conflicts."""
 
     ALIGNED = "bytes", "L2", "loop", "rates", "width", "in flight", "instructions"
     # The largest cluster has no room for a second row, which would share the weights.
     LONGEST = "bytes", "loop", "rates", "width", "in flight", "instructions"
     ODD = "bytes", "L2", "loop", "rates", "odd instructions"
-    BYTES = ("bytes",)
-    READS = ("reads",)  # For rows that are too long to be read once.
-    CLEAN = ()  # For what is listed only for its estimate.
+    BYTES = "bytes", "loop"
+    READS = "reads", "loop"  # For rows that are too long to be read once.
+    NONE = ()  # For what is listed only for its estimate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ def cases() -> list[Case]:
     listed = list(_budgeted())
     complete = {str(case) for case in listed if case.backward}
     rest = (x for x in timed.gpu_cases() if x.name not in complete)
-    return listed + [Case(x.op, x.shape, x.dtype, x.axis, budget=Budget.CLEAN) for x in rest]
+    return listed + [Case(x.op, x.shape, x.dtype, x.axis, budget=Budget.NONE) for x in rest]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,8 @@ class Figures:
             "odd instructions": instructions
             <= max(_ODD_OVER_ALIGNED * self.aligned, _MOST_INSTRUCTIONS),
         }
-        return [name for name in (*budget.value, "spills", "conflicts") if not limits[name]]
+        checked = (*budget.value, "spills", "conflicts") if budget.value else ()
+        return [name for name in checked if not limits[name]]
 
 
 def _figures(record: Any, gpu: str) -> Figures:
@@ -170,7 +171,7 @@ def measure(case: Case, gpu: str = "h100") -> list[Figures]:
     if case.budget is not Budget.ODD:
         return figures
     shape = (*case.shape[:-1], case.shape[-1] // 8 * 8)
-    aligned = measure(dataclasses.replace(case, shape=shape, budget=Budget.CLEAN), gpu)
+    aligned = measure(dataclasses.replace(case, shape=shape, budget=Budget.NONE), gpu)
     return [
         dataclasses.replace(odd, aligned=other.counts.instructions / other.floor)
         for odd, other in zip(figures, aligned, strict=True)
@@ -221,7 +222,7 @@ def _print_table(gpu: str, chosen: Sequence[Case], saves: bool) -> bool:
     within = True
     for case in chosen:
         figures = measure(case, gpu)
-        is_compared = has_xla and case.budget is not Budget.CLEAN
+        is_compared = has_xla and case.budget is not Budget.NONE
         xla = list(_beside_xla(case, figures)) if is_compared else [["", ""] * has_xla] * 2
         for i, f in enumerate(figures):
             misses = f.misses(case.budget)

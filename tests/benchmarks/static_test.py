@@ -55,8 +55,8 @@ class BudgetTest(parameterized.TestCase):
         self.assertIsNone(estimates.saved("cpu", timed.gpu_cases()[0].name, backward=False))
 
     @parameterized.parameters(
-        (Budget.CLEAN, dict(spill_bytes=4), "spills"),
-        (Budget.CLEAN, dict(bank_conflicts=1), "conflicts"),
+        (Budget.BYTES, dict(spill_bytes=4), "spills"),
+        (Budget.READS, dict(bank_conflicts=1), "conflicts"),
         (Budget.BYTES, dict(moved=106), "bytes"),
         (Budget.READS, dict(moved=160), "reads"),
         (Budget.ALIGNED, dict(through_l2=170), "L2"),

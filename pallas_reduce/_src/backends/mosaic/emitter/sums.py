@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import exchange, values
 from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray
 from pallas_reduce._src.backends.mosaic.emitter.geometry import (
@@ -45,7 +46,7 @@ class Accumulators:
 
     def zeros(self) -> Sums:
         return {
-            key: values.constant(0, self.results[i].dtype)
+            key: values.constant(0, dtypes.widen_float(self.results[i].dtype))
             for i in self.kernel.accumulated
             for key in self._keys(i)
         }
@@ -59,7 +60,7 @@ class Accumulators:
             if isinstance(how, PeriodicSum):
                 # Places past the row's end share these accumulators, so they must add nothing.
                 _, place, lane = cell
-                zero = values.constant(0, self.results[i].dtype)
+                zero = values.constant(0, dtypes.widen_float(self.results[i].dtype))
                 terms = [values.select(tile.places[place].inside, x, zero) for x in terms]
                 key = i, (slot + place) % how.cycle, (0, 0, lane)
             sums[key] = sum(terms, sums[key])

@@ -156,6 +156,7 @@ def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:
         team = teams.team_for(problem, gpu, cdiv(problem.length, piece) * piece)
     assert isinstance(team, GpuKernel)
     kernel = _with_staging(_with_grid(team, gpu), gpu)
+    kernel = _sharing_weights(kernel, gpu) if kernel.steps > 1 else kernel
     if request.role is not Role.PARTIAL:
         return kernel
     finish = Finish.ATOMIC if request.is_atomic else Finish.STORE_PER_PIECE

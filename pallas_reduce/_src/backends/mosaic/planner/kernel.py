@@ -314,6 +314,10 @@ class GpuKernel:
             buffers[i] = Buffer(
                 (layers * how.layers, *with_ones(shape, how.axes)), buffers[i].dtype
             )
+        for i in self.problem.summed_rows:
+            result = self.problem.results[i]
+            if buffers[i].size == result.size and i not in self.row_sums:  # Nothing is left to add.
+                buffers[i] = Buffer(buffers[i].shape, result.dtype)
         return buffers
 
     @property
