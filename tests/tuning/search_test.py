@@ -14,6 +14,7 @@ from pallas_reduce import __main__ as command_line
 from pallas_reduce._src import explain
 from pallas_reduce._src.backends import execute
 from pallas_reduce._src.backends.catalog import OPTIONS
+from pallas_reduce._src.backends.llvm import host
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.tuning import timing
 from tests.helpers import (
@@ -43,7 +44,8 @@ class TuneTest(WithAFile):
         self.assertEqual(result.plan, NARROW)
         self.cleared.assert_called_once()
         records = [pr.explain(pr.softmax, x)[0] for x in (X, X[:1], X[:, :100])]
-        self.assertEqual([r.plan.kernels[0].lanes for r in records], [8, 8, 32])
+        default = max(host.this().vector_bytes, 32)
+        self.assertEqual([r.plan.kernels[0].lanes for r in records], [8, 8, default])
         assert_same_bits(
             jax.jit(lambda x: pr.softmax(x))(X[:1]), jax.jit(lambda x: pr.softmax(x))(X)[:1]
         )

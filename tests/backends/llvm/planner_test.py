@@ -47,7 +47,7 @@ class HostTest(parameterized.TestCase):
             Case("softmax", (9, 99), "bfloat16"), host.Host(64, 2**15, 2**20, True)
         )
         with (
-            mock.patch.object(compiler, "_host", return_value=("haswell", "+avx2,-avx512bf16")),
+            mock.patch.object(host, "processor", return_value=("haswell", "+avx2,-avx512bf16")),
             self.assertRaisesRegex(ValueError, "which this processor lacks"),
         ):
             compiler.load(str(compiler.build(kernel)))

@@ -44,7 +44,15 @@ def described(features: str, caches: pathlib.Path = _CACHES) -> Host:
 
 
 @functools.cache
-def this() -> Host:
-    from pallas_reduce._src.backends.llvm.runtime import compiler
+def processor() -> tuple[str, str]:
+    """LLVM's name for it, and its features."""
+    from llvmlite import binding
 
-    return described(compiler.description()[-1])
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+@functools.cache
+def this() -> Host:
+    return described(processor()[1])

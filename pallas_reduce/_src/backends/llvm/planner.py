@@ -100,7 +100,11 @@ def _default_lanes(problem: Problem, cpu: host.Host) -> int:
     if problem.is_sum_of_products or graph.searches or len(graph.nodes) > _FEW_NODES:
         return _LANES // 2 if is_crowded or graph.is_backward else _LANES
     widest = 2 * _LANES if cpu.vector_bytes >= 64 else _LANES
-    return widest // 2 if is_crowded else _LANES if graph.is_backward else widest
+    if is_crowded:
+        return widest // 2
+    # An exponential is a long chain of steps, which more registers overlap.
+    has_chains = any(x.op == "exp" and x.is_row for x in graph.nodes)
+    return widest if has_chains and not graph.is_backward else _LANES
 
 
 def _bundle(problem: Problem, cpu: host.Host) -> int:

@@ -79,24 +79,28 @@ class _Columns:
         self.line(identities, self.storing(slots))
         roots = [x.args[0] for x in stage]
         self._prepare(roots)
-        *outer, d, _ = item.extents
+        # A column of one value has no dimension of its own.
+        outer = list(item.extents)[:-1]
+        d = outer.pop() if outer else None
 
         def accumulate(lines: int, at: Coordinates, width: int) -> None:
             """Several lines share one load and one store of the totals."""
             totals = [item.load(slot, at, width) for slot in slots]
             for i in range(lines):
-                terms = self._rows(roots, at | {d: b.plus(at[d], i)}, width)
+                terms = self._rows(roots, at if d is None else at | {d: b.plus(at[d], i)}, width)
                 each = zip(stage, totals, terms, strict=True)
                 totals = [item.combine(x.param, x.dtype, total, term) for x, total, term in each]
             self.storing(slots)(at, totals)
 
         lines = _LINES if len(nodes.walk(roots, self.slots)) <= _FEW_NODES else 1
-        whole = item.extents[d] // lines * lines
+        count = 1 if d is None else item.extents[d]
+        whole = count // lines * lines
         with item.nested(outer) as at:
-            for start, stop, step in ((0, whole, lines), (whole, item.extents[d], 1)):
+            for start, stop, step in ((0, whole, lines), (whole, count, 1)):
                 if start < stop:
                     with b.loop(start, stop, step) as i:
-                        item.along_last(at | {d: i}, functools.partial(accumulate, step))
+                        line = at if d is None else at | {d: i}
+                        item.along_last(line, functools.partial(accumulate, step))
         self.slots.update(zip(stage, slots, strict=True))
         self.sweeps_done += 1
 

@@ -10,6 +10,7 @@ import platform
 import llvmlite
 from llvmlite import binding, ir
 
+from pallas_reduce._src.backends.llvm import host
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
 from pallas_reduce._src.backends.llvm.emitter.vectors import ROUND_TO_BFLOAT16
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
@@ -18,23 +19,16 @@ from pallas_reduce._src.backends.llvm.runtime import handler
 _serial = itertools.count()
 
 
-@functools.cache
-def _host() -> tuple[str, str]:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-
-
 def description() -> tuple[str, ...]:
     """The compiler, and the processor that it compiles for."""
-    return llvmlite.__version__, *_host()
+    return llvmlite.__version__, *host.processor()
 
 
 def check_host() -> None:
     """Raises if this process cannot run generated code."""
     if platform.system() not in ("Linux", "Darwin"):
         raise RuntimeError(f"{platform.system()} is not supported")
-    needed = {"+avx2", "+fma", "+f16c"} <= set(_host()[1].split(","))
+    needed = {"+avx2", "+fma", "+f16c"} <= set(host.processor()[1].split(","))
     if not needed and platform.machine() not in ("aarch64", "arm64"):
         raise RuntimeError("the processor has neither AVX2 nor NEON")
     binding.check_jit_execution()
@@ -45,7 +39,7 @@ def target_machine(
 ) -> binding.TargetMachine:
     if triple is None:
         triple = binding.get_process_triple()
-        (cpu, features) = _host()
+        (cpu, features) = host.processor()
     # LLVM would otherwise prefer half of an AVX-512 register.
     if "x86" in triple:
         features += ",-prefer-256-bit"
@@ -92,7 +86,7 @@ def load(text: str) -> int:
     The code stays for good, since a late worker thread may outlive any call.
     """
     # A saved executable may come from another processor, and LLVM would end the process.
-    if ROUND_TO_BFLOAT16 in text and "+avx512bf16" not in _host()[1].split(","):
+    if ROUND_TO_BFLOAT16 in text and "+avx512bf16" not in host.processor()[1].split(","):
         raise ValueError("it was compiled for AVX-512's bfloat16, which this processor lacks")
     engine, machine = _engine()
     module = optimized(text, machine)
