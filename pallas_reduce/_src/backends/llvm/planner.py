@@ -22,6 +22,7 @@ from pallas_reduce._src.plan.tuning_files import Options
 # Four registers of AVX2, which is all the unrolling that the loops need. NEON has half the width
 # and twice the registers.
 _LANES = 32
+# A graph with more has no registers to spare for a wider vector.
 _FEW_NODES = 100
 # What a value of a row takes in the cache, with its result or the one that it is combined with.
 _BYTES_A_VALUE = 8
@@ -81,11 +82,9 @@ def _columns(problem: Problem, cpu: host.Host, piece: int) -> int:
     state_bytes = sum(x.dtype.itemsize for x in scalars) + 32 * len(problem.graph.searches)
     fitting = next_power_of_two(_STACK_BYTES // 4 // (state_bytes + 4))
     # Later sweeps should find the item in the L2 cache, beside the one that is prefetched.
-    if (
-        held := problem.reread_bytes
-        // problem.length
-        * (_COLUMN_PIECE if piece else problem.length)
-    ):
+    lines = _COLUMN_PIECE if piece else problem.length
+    held = problem.reread_bytes // problem.length * lines
+    if held:
         fitting = min(fitting, max(next_power_of_two(cpu.l2_bytes // 4 // held), _FEWEST_COLUMNS))
     if problem.shape[-1] > _MOST_COLUMNS and not piece:  # Lines are cut anyway.
         share = next_power_of_two(problem.size // problem.length // _MANY_CORES) // 2
@@ -126,7 +125,8 @@ def _piece(problem: Problem, axis: int) -> int:
     if problem.length <= longest:
         return 0
     wanted = _ROW_PIECE
-    if problem.is_columnar:  # Where nothing is read twice, a piece need not fit the cache.
+    if problem.is_columnar:
+        # Where nothing is read twice, a piece need not fit the cache. But each core needs one.
         are_many = problem.size >= _MANY_CORES * longest * min(problem.shape[-1], _MOST_COLUMNS)
         wanted = longest if len(graph.sweeps) == 1 and are_many else _COLUMN_PIECE
     piece = max(wanted * problem.shape[axis] // problem.length, 1)
