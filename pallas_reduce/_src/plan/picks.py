@@ -32,21 +32,30 @@ def _position(counter: Node, wanted: Node) -> Node | None:
     return None
 
 
-def _pick_of(problem: Problem, fold: Node) -> Pick | None:
+def pick_of(fold: Node) -> Pick | None:
     if fold.param is not monoids.SUM or fold.args[0].op != "select":
         return None
     test, value, other = fold.args[0].args
     if test.op != "eq" or other is not nodes.constant(0, other.dtype):
         return None
-    needed = nodes.walk([value], needs=lambda x: x.args if x.is_row else ())
-    is_elementwise = not any(x.op in ("group", "iota", "lookup") for x in needed)
-    has_whole_bytes = all(dtypes.bits(x.dtype) >= 8 for x in problem.operands if x.node in needed)
     position = _position(*test.args) or _position(*test.args[::-1])
-    return Pick(value, position) if position and is_elementwise and has_whole_bytes else None
+    needs_neighbours = any(x.op in ("group", "lookup") for x in _needed(value))
+    return Pick(value, position) if position and not needs_neighbours else None
+
+
+def _needed(value: Node) -> list[Node]:
+    return nodes.walk([value], needs=lambda x: x.args if x.is_row else ())
+
+
+def _is_one_load(problem: Problem, pick: Pick) -> bool:
+    needed = _needed(pick.value)
+    has_whole_bytes = all(dtypes.bits(x.dtype) >= 8 for x in problem.operands if x.node in needed)
+    return has_whole_bytes and not any(x.op == "iota" for x in needed)
 
 
 def picks_of(problem: Problem, stage: Sequence[Node]) -> dict[Node, Pick]:
-    """Those of a stage's folds, for rows that are the last axis."""
+    """Those of a stage's folds that a kernel can load, for rows that are the last axis."""
     if problem.axes != (len(problem.shape) - 1,):
         return {}
-    return {fold: pick for fold in stage if (pick := _pick_of(problem, fold))}
+    found = {fold: pick_of(fold) for fold in stage}
+    return {fold: pick for fold, pick in found.items() if pick and _is_one_load(problem, pick)}

@@ -21,7 +21,7 @@ from llvmlite import binding
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import llvm
-from pallas_reduce._src.backends.llvm import runtime
+from pallas_reduce._src.backends.llvm import host, runtime
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.backends.llvm.runtime import compiler, launch, layout, registry
 from pallas_reduce._src.check.cases import Case
@@ -111,6 +111,18 @@ class LlvmTest(parameterized.TestCase):
             units = 64 if (name, dtype) == ("erfc", "float32") else 8
             assert_close(got, want.astype(dtype), rtol=units * info.eps, atol=2 * info.tiny)
 
+    def test_exp_with_and_without_avx512_at_its_edges(self):
+        info = np.finfo("f4")
+        steps = np.arange(-100, 101) * math.log(2) / 64  # Where AVX-512's table changes entries.
+        huge = np.float32([104, 2**17, 2**22, 1e15, 1e30, info.max, np.inf])
+        x = np.float32([*steps, 88.7228, 88.7229, -86.6, np.nan, *huge, *-huge])
+        for cpu in (host.Host(), host.this()):
+            with mock.patch.object(host, "this", return_value=cpu), np.errstate(over="ignore"):
+                got = np.asarray(jax.jit(lambda x: pr.fuse(lax.exp)(x))(x))
+                assert_close(got, np.exp(f64(x)).astype("f4"), rtol=8 * info.eps, atol=0)
+            self.assertEqual(got[100], 1)
+            self.assertFalse(np.signbit(got[-len(huge) :]).any())
+
     @parameterized.parameters(range(LONG or 24))
     def test_no_access_strays(self, seed):
         case = draw_case(1000 + seed)
@@ -188,7 +200,9 @@ class LlvmTest(parameterized.TestCase):
         ("aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s"),
     )
     def test_other_processors_get_their_own_vectors(self, triple, cpu, instruction):
-        (kernel,) = kernels_of(lambda x: pr.softmax(x), normal(0, 4, 999, dtype="float16"))
+        described = host.Host(vector_bytes={"haswell": 32, "skylake-avx512": 64}.get(cpu, 16))
+        with mock.patch.object(host, "this", return_value=described):
+            (kernel,) = kernels_of(lambda x: pr.softmax(x), normal(0, 4, 999, dtype="float16"))
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
         machine = compiler.target_machine(triple, cpu)

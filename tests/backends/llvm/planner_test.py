@@ -1,15 +1,18 @@
-"""What the CPU planner makes of a processor, and that a bundle changes no row's bits."""
+"""What the CPU planner makes of a processor, and that sharing lanes changes no row's bits."""
 
 import pathlib
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm import host, planner
+from pallas_reduce._src.backends.llvm.emitter import transposes
 from pallas_reduce._src.backends.llvm.runtime import compiler
 from pallas_reduce._src.check.cases import Case
 from tests.helpers import assert_same_bits, normal
@@ -33,7 +36,8 @@ class HostTest(parameterized.TestCase):
             for name, text in zip(("level", "type", "size"), cache.split(), strict=False):
                 (folder / f"index{i}" / name).write_text(text + "\n")
         self.assertEqual(
-            host.described("+avx2,+avx512f,+avx512bf16", folder), host.Host(64, 49152, 2**21, True)
+            host.described("+avx2,+avx512f,+avx512dq,+avx512bf16,+sse4a", folder),
+            host.Host(64, 49152, 2**21, True, 99999 * 1024, gains_by_bypass=True),
         )
         self.assertEqual(host.described("+avx2,-avx512f,-avx512bf16", folder / "none"), AVX2)
         self.assertEqual(host.described("+neon", folder / "none").vector_bytes, 16)
@@ -42,13 +46,14 @@ class HostTest(parameterized.TestCase):
         found = [kernels(Case("softmax", (999, 100)), cpu)[0][0] for cpu in (AVX2, AVX512)]
         self.assertEqual([(x.lanes, x.bundle) for x in found], [(32, 8), (64, 16)])
 
-    def test_code_for_another_processor_is_refused(self):
-        ((kernel,), _) = kernels(
-            Case("softmax", (9, 99), "bfloat16"), host.Host(64, 2**15, 2**20, True)
-        )
+    @parameterized.parameters(
+        ("rms_norm", "+avx512f,+avx512dq", "avx512bf16"), ("softmax", "+avx512bf16", "avx512f")
+    )
+    def test_code_for_another_processor_is_refused(self, op, features, lacking):
+        ((kernel,), _) = kernels(Case(op, (9, 99), "bfloat16"), host.Host(64, 2**15, 2**20, True))
         with (
-            mock.patch.object(host, "processor", return_value=("haswell", "+avx2,-avx512bf16")),
-            self.assertRaisesRegex(ValueError, "which this processor lacks"),
+            mock.patch.object(host, "processor", return_value=("haswell", f"+avx2,{features}")),
+            self.assertRaisesRegex(ValueError, f"for {lacking}, which this processor lacks"),
         ):
             compiler.load(str(compiler.build(kernel)))
 
@@ -75,13 +80,79 @@ class SpreadTest(parameterized.TestCase):
         self.assertEqual((forward[0].chunks, backward[0].chunks), (62, 8))
 
 
+class AbreastTest(parameterized.TestCase):
+    def setUp(self):
+        self.enter_context(pr.use_backend("llvm"))
+
+    def assert_has_the_bits_of_rows_alone(self, fn, *args):
+        planned = [k for record in pr.explain(fn, *args) for k in record.plan.kernels]
+        self.assertTrue(planned[0].abreast)
+        got = jax.jit(lambda *args: fn(*args))(*args)
+        with mock.patch.object(planner, "_abreast", return_value=0) as asked:
+            assert_same_bits(got, jax.jit(lambda *args: fn(*args))(*args))
+        asked.assert_called()
+        return got
+
+    @parameterized.parameters(
+        Case("softmax", (37, 3), masked=True),
+        Case("layer_norm", (3, 13, 12), "bfloat16"),
+        Case("cross_entropy", (37, 10), "float16"),
+        Case("argmax", (37, 16)),
+        Case("var", (32, 7), "float64"),
+        Case("log_softmax", (70_001, 2)),
+    )
+    def test_has_the_bits_of_its_rows_alone(self, case):
+        self.enter_context(jax.enable_x64(case.dtype == "float64"))
+        got = self.assert_has_the_bits_of_rows_alone(case.compute, *case.arguments)
+        self.assertLessEqual(case.excess(got), 1)
+
+    @parameterized.parameters(5, 8)
+    def test_special_values_and_each_kind_of_operand(self, length):
+        special = np.float32([0, -0.0, 1, 1, -1, np.inf, -np.inf, np.nan, 3e38, 1e-30])
+        x = np.random.default_rng(0).choice(special, (200, length))
+
+        @pr.fuse
+        def program(x, shared, each, one):
+            y = x * shared + each * one
+            return y > 0, y - jnp.max(y), jnp.sum(x * x), jnp.argmin(x), jnp.any(x == 1)
+
+        operands = normal(1, length), normal(2, 200, 1), normal(3, 1, 1)
+        self.assert_has_the_bits_of_rows_alone(program, x, *operands)
+
+    @parameterized.parameters(4, 8, 16)
+    def test_transposes_of_every_length(self, lanes):
+        class Lists:
+            """Shuffles numbers, where a builder would write code that does."""
+
+            def shuffle(self, x, chosen, other=None):
+                both = [*x.values, *(other or x).values]
+                return vector([both[i] for i in chosen])
+
+        def vector(values):
+            return SimpleNamespace(values=list(values), type=SimpleNamespace(count=len(values)))
+
+        for length in range(1, 17):
+            rows = np.arange(lanes * length).reshape(lanes, length)
+            stored = list(map(vector, rows.reshape(length, lanes)))
+            positions = transposes.by_position(Lists(), stored)
+            np.testing.assert_array_equal([x.values for x in positions], rows.T)
+            self.assertEqual(transposes.as_stored(Lists(), positions), stored)
+
+    def test_only_very_short_rows_run_so(self):
+        found = [
+            kernels(Case(op, (99, length)), AVX2)[0][0].abreast
+            for op, length in (("softmax", 12), ("softmax", 13), ("max", 16), ("max", 17))
+        ]
+        self.assertEqual(found, [8, 0, 8, 0])
+
+
 class BundleTest(parameterized.TestCase):
     @parameterized.parameters(
         Case("layer_norm", (3, 13, 41), "bfloat16", masked=True),
-        Case("cross_entropy", (37, 7)),
+        Case("cross_entropy", (37, 19)),
         Case("softmax", (19, 2, 3, 5), "float16", axes=(1, 3)),
         Case("argmax", (37, 130)),
-        Case("var", (37, 2), "float64"),
+        Case("var", (37, 17), "float64"),
     )
     def test_has_the_bits_of_its_rows_alone(self, case):
         self.enter_context(pr.use_backend("llvm"))
@@ -94,6 +165,8 @@ class BundleTest(parameterized.TestCase):
             assert_same_bits(results[-1], results[0])
         self.assertLessEqual(case.excess(results[0]), 1)
 
+
+class RoundingTest(parameterized.TestCase):
     @parameterized.parameters(2, 7, 40, 64, 100)
     def test_both_ways_to_round_to_bfloat16_agree_with_numpy(self, length):
         bits = np.random.default_rng(0).integers(0, 2**32, (64, length), "u4")

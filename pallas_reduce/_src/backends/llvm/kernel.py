@@ -11,8 +11,9 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from pallas_reduce._src import dtypes
+from pallas_reduce._src.backends.llvm import bypass
 from pallas_reduce._src.backends.llvm.chunks import Chunks
-from pallas_reduce._src.backends.llvm.host import Host
+from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
 from pallas_reduce._src.ir import nodes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots, picks
@@ -20,7 +21,6 @@ from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 
 NIBBLE_LANES = 32
-_CACHE_LINE = 64
 # Names a number that reaches the code at run time, such as ("count", dimension).
 SizeName = tuple[str] | tuple[str, int] | tuple[str, int, int]
 
@@ -54,6 +54,7 @@ class CpuKernel:
       per_piece: whether scalar results have one value for each piece, along `axis`.
       bundle: how many rows run each stage before the next stage starts.
       tile: for a sum of products, how many rows along each dimension make up an item.
+      abreast: how many very short rows run with a lane each, or 0.
     """
 
     problem: Problem
@@ -67,6 +68,7 @@ class CpuKernel:
     per_piece: bool
     bundle: int = 1
     tile: Shape = ()
+    abreast: int = 0
 
     reads = 1  # Later sweeps find an item in the cache.
 
@@ -124,6 +126,16 @@ class CpuKernel:
             else:
                 buffers.append(Buffer(shape, dtype))
         return buffers
+
+    @functools.cached_property
+    def bypasses(self) -> list[int]:
+        """For each result, the bytes of a store that goes past the caches, or 0 if it stays."""
+        last = len(self.problem.shape) - 1
+        runs = [self.lanes, self.abreast, self.cuts.get(last, 0)]
+        return [
+            bypass.store_bytes(self.problem, self.host, j, runs)
+            for j in range(len(self.problem.results))
+        ]
 
     @property
     def cuts(self) -> dict[int, int]:
@@ -211,7 +223,7 @@ class CpuKernel:
     def widened_bytes(self) -> int:
         """For one of them. An odd number of lines keeps them apart in the cache."""
         widest = max((x.node.dtype.itemsize for x in self.widened), default=0)
-        return (cdiv(widest * self.problem.length, _CACHE_LINE) | 1) * _CACHE_LINE
+        return (cdiv(widest * self.problem.length, LINE_BYTES) | 1) * LINE_BYTES
 
     @property
     def list_bytes(self) -> int:
@@ -222,7 +234,7 @@ class CpuKernel:
         last = problem.shape[-1]
         padded = problem.length // last * cdiv(last, self.lanes) * self.lanes + self.lanes
         widest = max(arg.dtype.itemsize for x in problem.graph.searches for arg in x.args)
-        return cdiv(widest * padded, _CACHE_LINE) * _CACHE_LINE
+        return cdiv(widest * padded, LINE_BYTES) * LINE_BYTES
 
     @property
     def scratch_bytes(self) -> int:
@@ -233,7 +245,7 @@ class CpuKernel:
         length = problem.length
         if self.piece:
             length = length // problem.shape[self.axis] * self.piece
-        cached = cdiv(8 * len(self.cached_rows) * length, _CACHE_LINE) * _CACHE_LINE
+        cached = cdiv(8 * len(self.cached_rows) * length, LINE_BYTES) * LINE_BYTES
         return self.bundle * (2 * self.list_bytes + cached)
 
     def sizes(self, workers: int) -> dict[SizeName, int]:

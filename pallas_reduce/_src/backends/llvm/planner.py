@@ -6,6 +6,7 @@ out depends on the shape alone, and never on the number of threads.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 
@@ -24,8 +25,12 @@ from pallas_reduce._src.plan.tuning_files import Options
 _LANES = 32
 # A graph with more has no registers to spare for a wider vector.
 _FEW_NODES = 100
-# What a value of a row takes in the cache, with its result or the one that it is combined with.
-_BYTES_A_VALUE = 8
+# What the result of one value of a row takes in the cache.
+_RESULT_BYTES = 4
+# Beyond these lengths, transposing rows costs more than their idle lanes. Results that are rows
+# must be transposed back.
+_LONGEST_ABREAST = 16
+_LONGEST_ABREAST_BOTH_WAYS = 12
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW = 2**17
 _ROW_PIECE = 2**15
@@ -98,12 +103,13 @@ def _default_lanes(problem: Problem, cpu: host.Host) -> int:
     # Decoding, hashes and searches hold many values for each lane.
     if problem.is_sum_of_products or graph.searches or len(graph.nodes) > _FEW_NODES:
         return _LANES // 2 if is_crowded or graph.is_backward else _LANES
-    widest = 2 * _LANES if cpu.vector_bytes >= 64 else _LANES
+    widest = 2 * _LANES if cpu.has_avx512 else _LANES
     if is_crowded:
         return widest // 2
     # An exponential is a long chain of steps, which more registers overlap.
     has_chains = any(x.op == "exp" and x.is_row for x in graph.nodes)
-    return widest if has_chains and not graph.is_backward else _LANES
+    has_registers = not (graph.is_backward and (graph.stages or problem.summed_rows))
+    return widest if has_chains and has_registers else _LANES
 
 
 def _bundle(problem: Problem, cpu: host.Host) -> int:
@@ -111,8 +117,24 @@ def _bundle(problem: Problem, cpu: host.Host) -> int:
     graph = problem.graph
     if graph.searches or not graph.stages:
         return 1
-    fitting = cpu.l1_bytes // 2 // (_BYTES_A_VALUE * problem.length)
+    has_row_results = any(y.is_row for y in problem.results)
+    results = _RESULT_BYTES * problem.length if has_row_results or not problem.reread_bytes else 0
+    fitting = cpu.l1_bytes // 2 // (problem.reread_bytes + results)
     return min(max(next_power_of_two(fitting + 1) // 2, 1), cpu.vector_bytes // 4)
+
+
+def _abreast(problem: Problem, cpu: host.Host, lanes: int) -> int:
+    """As many rows as a register has lanes, if they are very short and lie one after another."""
+    graph = problem.graph
+    has_row_results = any(y.is_row for y in problem.results)
+    longest = _LONGEST_ABREAST_BOTH_WAYS if has_row_results else _LONGEST_ABREAST
+    is_matrix = len(problem.shape) == 2 and problem.axes == (1,)
+    if not is_matrix or problem.length > min(longest, lanes) or any(problem.summed):
+        return 0
+    arrays = (*problem.operands, *problem.results)
+    is_dense = all(x.part is None and dtypes.bits(x.dtype) >= 8 for x in arrays)
+    is_plain = not any(x.op in ("cutoff", "group", "lookup") for x in graph.nodes)
+    return cpu.vector_bytes // 4 if is_dense and is_plain and len(graph.nodes) <= _FEW_NODES else 0
 
 
 def _piece(problem: Problem, axis: int) -> int:
@@ -196,7 +218,9 @@ def configure(request: Request) -> CpuKernel | Split:
     boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice
-    bundle = 1 if columns or piece else _bundle(problem, cpu)
-    return CpuKernel(
-        problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece, bundle
-    )
+    kernel = CpuKernel(problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece)
+    if columns or piece:
+        return kernel
+    if abreast := _abreast(problem, cpu, lanes):
+        return dataclasses.replace(kernel, abreast=abreast)
+    return dataclasses.replace(kernel, bundle=_bundle(problem, cpu))

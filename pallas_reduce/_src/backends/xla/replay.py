@@ -20,6 +20,7 @@ from pallas_reduce._src.backends.xla.arrays import (
 )
 from pallas_reduce._src.ir import monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan import picks
 from pallas_reduce._src.plan.problem import Problem, Shape, with_ones
 
 
@@ -65,35 +66,32 @@ class _Replay:
         )
         return product.reshape(with_ones(shape, dims))
 
-    def gathered(self, terms: Node) -> Array | None:
-        """The sum of `where(arange(n) == i, row, 0)` as a gather, which saves a sweep."""
-        if terms.op != "select" or terms.args[0].op != "eq" or len(self.problem.axes) != 1:
+    def gathered(self, fold: Node) -> Array | None:
+        """A sum that picks one value as a gather, which saves a sweep."""
+        pick = picks.pick_of(fold)
+        if not pick or len(self.problem.axes) != 1 or self.problem.length == 0:
             return None
-        test, row, other = terms.args
         (axis,) = self.problem.axes
-        iota, position = sorted(test.args, key=lambda x: x.op != "iota")
-        is_zero = other.op == "constant" and other.param == 0
-        if any(x.op in ("group", "lookup") for x in nodes.walk([row])):  # They need more of it.
-            return None
-        if iota.op != "iota" or position.is_row or not is_zero or self.problem.length == 0:
-            return None
-        at = self.env[position]
-        scalars = {x for x in self.env if not x.is_row}
-        inside = (at >= 0) & (at < compat.dimension_as_value(self.problem.length))
         there = copy.copy(self)
-        there.env = {x: self.env[x] for x in scalars} | {iota: at}
-        for x in nodes.walk([row], there.env):
-            if x.op == "input" and x.is_row:
+        there.env = {x: value for x, value in self.env.items() if not x.is_row}
+        for x in nodes.walk([pick.position, pick.value], there.env):
+            if x.op == "iota":
+                there.env[x] = there.env[pick.position].astype(x.dtype)
+            elif x.op == "input" and x.is_row:
+                at = there.env[pick.position]
                 there.env[x] = jnp.take_along_axis(self.env[x], at, axis, mode="clip")
             elif x not in there.env:
                 there.env[x] = there.compute(x)
-        return jnp.where(inside, there.env[row], self.env[other])
+        at = there.env[pick.position]
+        value = there.env[pick.value]
+        inside = (at >= 0) & (at < compat.dimension_as_value(self.problem.length))
+        return jnp.where(inside, value, jnp.zeros_like(value))
 
     def fold(self, x: Node) -> Array:
         axes = self.problem.axes
         monoid = x.param
         if monoid is monoids.SUM:
-            gathered = None if compat.gathers_may_abort() else self.gathered(x.args[0])
+            gathered = None if compat.gathers_may_abort() else self.gathered(x)
             return self.total(x.args[0], axes) if gathered is None else gathered
         row = self.spanning(self.env[x.args[0]], axes)
         if monoid in (monoids.MAX, monoids.MIN) and dtypes.is_float(x.dtype):

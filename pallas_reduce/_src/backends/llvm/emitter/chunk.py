@@ -15,9 +15,18 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src.backends.llvm.emitter import bundles, columns, dots, rows
+from pallas_reduce._src.backends.llvm.emitter import abreast, bundles, columns, dots, rows
+from pallas_reduce._src.backends.llvm.emitter.avx512 import Avx512Builder
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, WORD, Builder, Value
+from pallas_reduce._src.backends.llvm.emitter.vectors import (
+    INDEX,
+    POINTER,
+    WORD,
+    Builder,
+    Value,
+    index,
+)
+from pallas_reduce._src.backends.llvm.host import Host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan.problem import strides, with_ones
@@ -103,7 +112,7 @@ class _Chunk:
         i = len(self.kernel.problem.operands) + j
         view = self._view(i, kernel.buffers[j].dtype, at)
         if not kernel.problem.summed[j]:
-            return view
+            return dataclasses.replace(view, bypass=kernel.bypasses[j])
         layer = INDEX(0)
         for d in self._layered_dimensions(j):
             layer = b.plus(self.run[d], layer, self.sizes["runs", d])
@@ -160,8 +169,7 @@ class _Chunk:
             last = self.sizes["last", d]
             return b.select(b.icmp_signed("<", found, last), found, last) if row else found
 
-        with b.loop(0, count) as number:
-            within = _unravel(b, number, self.sides)
+        with self._counting(0, count) as (_, within):
             places = (
                 {d: coordinate(d, within[d], row[d]) for d in within} for row in kernel.tiled_rows
             )
@@ -188,22 +196,22 @@ class _Chunk:
             size = b.select(
                 b.icmp_signed("<", size, INDEX(kernel.bundle)), size, INDEX(kernel.bundle)
             )
-            start = _unravel(b, first, self.sides)
 
             @contextlib.contextmanager
             def each_row(writes: bool) -> Iterator[Item]:
-                with self._counting(start, size) as (place, within):
+                with self._counting(first, size) as (place, within):
                     item = row(within, place)
                     if writes:
                         self._clear_sums(item, within)
                     yield item
 
-            bundles.Bundle(kernel, row(start, INDEX(0)), each_row).emit()
+            bundles.Bundle(kernel, row(_unravel(b, first, self.sides), INDEX(0)), each_row).emit()
 
     @contextlib.contextmanager
-    def _counting(self, start: Coordinates, count: Value) -> Iterator[tuple[Value, Coordinates]]:
-        """A loop over items of the box, from `start` on. It carries, where `_unravel` divides."""
+    def _counting(self, first: Value | int, count: Value) -> Iterator[tuple[Value, Coordinates]]:
+        """A loop over `count` items of the box. It carries, since a division for each is slow."""
         b = self.b
+        start = _unravel(b, index(first), self.sides)
         digits = {d: b.variable(digit) for d, digit in start.items()}
         with b.loop(0, count) as number:
             within = {d: b.load(slot, typ=INDEX) for d, slot in digits.items()}
@@ -217,16 +225,36 @@ class _Chunk:
                     carry = b.zext(wraps, INDEX)
                 b.store(digit, slot)
 
-    def emit(self) -> None:
+    def _emit_abreast(self, count: Value) -> None:
+        """The rows that are left over run alone."""
         kernel = self.kernel
         b = self.b
-        shape = self.kernel.problem.shape
-        count = functools.reduce(b.mul, self.sides.values(), INDEX(1))
-        if kernel.tile or kernel.bundle > 1:
-            (self._emit_tiles if kernel.tile else self._emit_bundles)(count)
-            return
-        with b.loop(0, count) as number:
-            within = _unravel(b, number, self.sides)
+        extents = {1: kernel.problem.length}
+        first = self.first[0]
+        stop = b.add(first, count)
+        rest = b.sub(stop, b.urem(count, INDEX(kernel.abreast)))
+        with b.if_then(b.icmp_signed("<", first, rest)), b.loop(first, rest, kernel.abreast) as row:
+            abreast.emit(kernel, self._item({0: row}, extents))
+        with b.if_then(b.icmp_signed("<", rest, stop)), b.loop(rest, stop) as row:
+            rows.emit(self._item({0: row}, extents))
+
+    def emit(self) -> None:
+        kernel = self.kernel
+        count = functools.reduce(self.b.mul, self.sides.values(), INDEX(1))
+        if kernel.tile:
+            self._emit_tiles(count)
+        elif kernel.abreast:
+            self._emit_abreast(count)
+        elif kernel.bundle > 1:
+            self._emit_bundles(count)
+        else:
+            self._emit_items(count)
+
+    def _emit_items(self, count: Value) -> None:
+        kernel = self.kernel
+        b = self.b
+        shape = kernel.problem.shape
+        with self._counting(0, count) as (_, within):
             at = {d: b.add(self.first[d], within[d]) for d in within}
             variants = (_variants(b, at[d], shape[d], cut) for d, cut in kernel.cuts.items())
             for parts in itertools.product(*variants):
@@ -238,6 +266,12 @@ class _Chunk:
                     (columns if kernel.columns else rows).emit(item)
 
 
+def _builder(function: ir.Function, cpu: Host) -> Builder:
+    if cpu.has_avx512:
+        return Avx512Builder(function, rounds_to_bfloat16=cpu.rounds_to_bfloat16)
+    return Builder(function)
+
+
 def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     """Defines `chunk(buffers, chunk, worker)`."""
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
@@ -245,7 +279,7 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     function.attributes.add("noinline")
     # LLVM would make a bundle's short loops calls of memcpy. llvmlite's own `add` lacks this name.
     set.add(function.attributes, '"no-builtins"')
-    b = Builder(function, rounds_to_bfloat16=kernel.host.rounds_to_bfloat16)
+    b = _builder(function, kernel.host)
     (buffers, chunk, worker) = function.args
     operands = len(kernel.problem.operands)
     owners = kernel.problem.owners
@@ -260,5 +294,7 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     }
     bases[-1] = b.at(bases[-1], b.mul(worker, INDEX(kernel.scratch_bytes)))
     _Chunk(kernel, b, sizes, bases, chunk).emit()
+    if any(kernel.bypasses):  # Other threads see such stores only after a fence.
+        b.external("llvm.x86.sse.sfence", ir.VoidType(), [])
     b.ret_void()
     return function

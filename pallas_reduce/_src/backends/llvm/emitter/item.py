@@ -45,6 +45,7 @@ class View:
     is_streamed: bool = False  # Whether it has the full size, and so is not in the cache.
     is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
     part: Part = _WHOLE
+    bypass: int = 0  # The size of its stores, if they go past the caches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +111,8 @@ class Item:
         if view.is_summed:
             x = b.shuffle(x, np.argsort(paired(width)).tolist()) if is_paired else x
             return self._add_to(view, offset, x)
-        return (b.write_paired if is_paired else b.write)(x, view.base, offset, view.dtype)
+        write = b.write_paired if is_paired else b.write
+        return write(x, view.base, offset, view.dtype, bypass=view.bypass)
 
     def _store_groups(self, view: View, at: Coordinates, x: Value) -> None:
         """One value of each group. The vectors of a longer group all store the same."""

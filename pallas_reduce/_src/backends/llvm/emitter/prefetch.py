@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX
+from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, Builder
+from pallas_reduce._src.backends.llvm.host import LINE_BYTES
 from pallas_reduce._src.plan.problem import cdiv, strides
 
 _LEAD_BYTES = 8192
-# A busy processor drops requests, so each line is asked for more than once. Narrow values keep the
-# arithmetic units busier, and leave less room for that.
-_BYTES_A_REQUEST = 16
-_NARROW_BYTES_A_REQUEST = 32
+# A busy processor drops requests, so each line is asked for twice. More requests gain a little on
+# an idle core, and lose more on one that another thread shares.
+_BYTES_A_REQUEST = 32
+
+
+def ahead_of_run(b: Builder, view: View, count: int) -> None:
+    """For a kernel that takes the next `count` values of a dense array at once."""
+    if view.is_streamed:
+        size = view.dtype.itemsize
+        for offset in range(_LEAD_BYTES, _LEAD_BYTES + count * size, LINE_BYTES):
+            b.prefetch(b.at(b.at(view.base, view.start, size), offset))
 
 
 def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
@@ -28,7 +36,7 @@ def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
     progress = b.plus(sweep * values // sweeps, item.place, cdiv(item.size, sweeps) - item.size)
     progress = b.add(progress, b.udiv(item.offset(INDEX(0), dense, at), INDEX(sweeps)))
     leads = [(x, values * (sweeps - 1) // sweeps) for x in item.operands.values()]
-    for view, lead in [*leads, *((y, 0) for y in item.results)]:
+    for view, lead in [*leads, *((y, 0) for y in item.results if not y.bypass)]:
         is_dense = all(view.strides[d] == dense[d] for d in dense if item.extents[d] > 1)
         if not (view.is_streamed and is_dense) or dtypes.bits(view.dtype) < 8:
             continue
@@ -37,6 +45,5 @@ def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
         if view.part.count > 1:  # The other parts lie in between, so it goes by whole rows.
             lead += cdiv(lead, item.size) * item.size * (view.part.count - 1)
         address = b.at(view.base, b.plus(b.add(view.start, progress), lead), size)
-        step = _BYTES_A_REQUEST if size >= 4 else _NARROW_BYTES_A_REQUEST
-        for offset in range(0, cdiv(width * size, sweeps), step):
+        for offset in range(0, cdiv(width * size, sweeps), _BYTES_A_REQUEST):
             b.prefetch(b.at(address, offset))

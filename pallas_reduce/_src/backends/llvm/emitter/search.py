@@ -92,7 +92,8 @@ class _List:
             for x, base in zip(search.cutoff.args, self.bases, strict=False):
                 env[x] = b.read(base, i, x.dtype, item.lanes)
             totals.add(item.evaluate(terms, env, {}, item.lanes))
-        return item.evaluate([search.next_place], known | totals.finish(), {}, 1)[0]
+        folded = {x: item.across_lanes(x.param, v, x.dtype) for x, v in totals.lanes().items()}
+        return item.evaluate([search.next_place], known | folded, {}, 1)[0]
 
     def search(self, total: Value) -> Value:
         """The cutoff of the listed values."""

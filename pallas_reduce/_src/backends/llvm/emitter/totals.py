@@ -54,7 +54,3 @@ class Totals:
             lanes = self.item.b.load(self.partials[x], typ=self.starts[x].type)
             results[x] = self._add(self.blocks[x], x, lanes) if x in self.blocks else lanes
         return results
-
-    def finish(self) -> dict[Node, Value]:
-        """Each fold's result, in one lane."""
-        return {x: self.item.across_lanes(x.param, v, x.dtype) for x, v in self.lanes().items()}

@@ -23,7 +23,6 @@ BYTE = ir.IntType(8)
 WORD = ir.IntType(32)
 INDEX = ir.IntType(64)
 POINTER = ir.PointerType()
-ROUND_TO_BFLOAT16 = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 
 
 def element_type(dtype: np.dtype) -> ir.Type:
@@ -33,19 +32,6 @@ def element_type(dtype: np.dtype) -> ir.Type:
 
 def index(number: Value | int) -> Value:
     return INDEX(number) if isinstance(number, int) else number
-
-
-class _BFloat(ir.Type):
-    """llvmlite has no such type."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
 
 
 class _Splat(ir.Constant):
@@ -82,8 +68,7 @@ def _mangled(vector: ir.VectorType) -> str:
 class Builder(ir.IRBuilder):
     """Every value of a program is a vector here. A per-row scalar has one lane."""
 
-    def __init__(self, function: ir.Function, *, rounds_to_bfloat16: bool = False) -> None:
-        self.rounds_to_bfloat16 = rounds_to_bfloat16
+    def __init__(self, function: ir.Function) -> None:
         self.entry = ir.IRBuilder(function.append_basic_block("entry"))
         super().__init__(function.append_basic_block("start"))
         self.entry.position_before(self.entry.branch(self.block))
@@ -186,26 +171,20 @@ class Builder(ir.IRBuilder):
         rounded = self.add(self.add(bits, word(0x7FFF)), is_odd)
         return self.or_(rounded, self._as("sext", self.fcmp_unordered("uno", x, x), UINT32))
 
-    def _bfloat16_by_instruction(self, x: Value) -> Value:
-        """AVX-512 rounds 32 values at once. It flushes subnormal ones, as arithmetic does here."""
-        width = x.type.count
-        parts = []
-        for first in range(0, width, 32):
-            low, high = (
-                self.shuffle(x, [min(i, width) for i in range(at, at + 16)], x.type(ir.Undefined))
-                for at in (first, first + 16)
-            )
-            rounded = self.external(ROUND_TO_BFLOAT16, ir.VectorType(_BFloat(), 32), [high, low])
-            parts.append(self._as("bitcast", rounded, BFLOAT16))
-        return self.shuffle(parts[0], range(width), parts[-1])
+    def _bfloat16_of_paired(self, x: Value) -> Value:
+        """The bits that are stored for a vector in `paired` order."""
+        half = x.type.count // 2
+        even, odd = (
+            self._bfloat16_on_top(self.shuffle(x, range(at, at + half))) for at in (0, half)
+        )
+        low = self.lshr(even, splat(16, UINT32, half))
+        return self.or_(low, self.and_(odd, splat(0xFFFF0000, UINT32, half)))
 
     def _to_memory(self, x: Value, dtype: np.dtype) -> Value:
         if dtype in float8.DTYPES:
             return self._as("trunc", self._formula(*float8.encoder(dtype), x), dtype)
         if dtype != BFLOAT16:
             return self.convert(x, dtypes.widen(dtype), np.dtype("u1") if dtype == BOOL else dtype)
-        if self.rounds_to_bfloat16 and 1 < x.type.count <= 64:
-            return self._bfloat16_by_instruction(x)
         top = self.lshr(self._bfloat16_on_top(x), splat(16, UINT32, x.type.count))
         return self._as("trunc", top, dtype)
 
@@ -268,8 +247,16 @@ class Builder(ir.IRBuilder):
         stored = self.load(self.at(base, offset, dtype.itemsize), typ=kind, align=1)
         return self._from_memory(stored, dtype)
 
-    def write(self, x: Value, base: Value, offset: Value | int, dtype: np.dtype) -> None:
-        self.store(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), align=1)
+    def _put(self, stored: Value, address: Value, bypass: int) -> None:
+        store = self.store(stored, address, align=bypass or 1)
+        if bypass:
+            store.set_metadata("nontemporal", self.module.add_metadata([WORD(1)]))
+
+    def write(
+        self, x: Value, base: Value, offset: Value | int, dtype: np.dtype, *, bypass: int = 0
+    ) -> None:
+        """With `bypass`, the address is a multiple of it, and the values go past the caches."""
+        self._put(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), bypass)
 
     def read_paired(self, base: Value, offset: Value, dtype: np.dtype, width: int) -> Value:
         """Like `read`, in `paired` order. bfloat16 then needs no shuffle to widen or narrow."""
@@ -280,22 +267,14 @@ class Builder(ir.IRBuilder):
         odd = self.and_(words, splat(0xFFFF0000, UINT32, width // 2))
         return self._as("bitcast", self.shuffle(even, range(width), odd), FLOAT32)
 
-    def write_paired(self, x: Value, base: Value, offset: Value, dtype: np.dtype) -> None:
-        width = x.type.count
-        half = x.type.count // 2
-        if dtype != BFLOAT16:
-            return self.write(
-                self.shuffle(x, np.argsort(paired(width)).tolist()), base, offset, dtype
-            )
-        if self.rounds_to_bfloat16:
-            stored = self.shuffle(self._to_memory(x, dtype), np.argsort(paired(width)).tolist())
-            return self.store(stored, self.at(base, offset, 2), align=1)
-        even, odd = (
-            self._bfloat16_on_top(self.shuffle(x, range(at, at + half))) for at in (0, half)
-        )
-        low = self.lshr(even, splat(16, UINT32, half))
-        high = self.and_(odd, splat(0xFFFF0000, UINT32, half))
-        return self.write(self.or_(low, high), self.at(base, offset, 2), 0, UINT32)
+    def write_paired(
+        self, x: Value, base: Value, offset: Value, dtype: np.dtype, *, bypass: int = 0
+    ) -> None:
+        if dtype == BFLOAT16:
+            self._put(self._bfloat16_of_paired(x), self.at(base, offset, 2), bypass)
+            return
+        in_order = self.shuffle(x, np.argsort(paired(x.type.count)).tolist())
+        self.write(in_order, base, offset, dtype, bypass=bypass)
 
     def prefetch(self, address: Value) -> None:
         """Asks for a line to be brought into the L2 cache. No address can make this fault."""

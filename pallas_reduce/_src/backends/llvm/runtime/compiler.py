@@ -11,8 +11,8 @@ import llvmlite
 from llvmlite import binding, ir
 
 from pallas_reduce._src.backends.llvm import host
+from pallas_reduce._src.backends.llvm.emitter import avx512
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
-from pallas_reduce._src.backends.llvm.emitter.vectors import ROUND_TO_BFLOAT16
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.backends.llvm.runtime import handler
 
@@ -50,8 +50,11 @@ def target_machine(
 def build(kernel: CpuKernel) -> ir.Module:
     module = ir.Module()
     operands = len(kernel.problem.operands) + 1
-    results = len(set(kernel.problem.owners)) + 1
-    handler.define_handler(module, define_chunk(module, kernel), operands, results)
+    written = list(dict.fromkeys(kernel.problem.owners))
+    bypassing = [i for i, j in enumerate(written) if kernel.bypasses[j]]
+    handler.define_handler(
+        module, define_chunk(module, kernel), operands, len(written) + 1, bypassing
+    )
     return module
 
 
@@ -86,8 +89,9 @@ def load(text: str) -> int:
     The code stays for good, since a late worker thread may outlive any call.
     """
     # A saved executable may come from another processor, and LLVM would end the process.
-    if ROUND_TO_BFLOAT16 in text and "+avx512bf16" not in host.processor()[1].split(","):
-        raise ValueError("it was compiled for AVX-512's bfloat16, which this processor lacks")
+    for instruction, feature in avx512.FEATURES.items():
+        if instruction in text and f"+{feature}" not in host.processor()[1].split(","):
+            raise ValueError(f"it was compiled for {feature}, which this processor lacks")
     engine, machine = _engine()
     module = optimized(text, machine)
     symbol = f"pallas_reduce_{next(_serial)}"

@@ -7,10 +7,19 @@ last chunk completes the call's future. So a busy or one-thread pool cannot dead
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 
 from llvmlite import ir
 
-from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, WORD, Builder, Value
+from pallas_reduce._src.backends.llvm.emitter.vectors import (
+    BYTE,
+    INDEX,
+    POINTER,
+    WORD,
+    Builder,
+    Value,
+)
+from pallas_reduce._src.backends.llvm.host import LINE_BYTES
 from pallas_reduce._src.backends.llvm.runtime import layout
 
 NAME = "handler"
@@ -19,6 +28,7 @@ NULL = POINTER(None)
 # claimed in each worker's share. Each count has a cache line to itself.
 _CHUNKS, _WORKERS, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(8)
 _COUNTER_WORDS = 8
+_MISALIGNED = f"pallas_reduce needs XLA to align a large result to {LINE_BYTES} bytes."
 
 
 def pointer(b: Builder, base: Value, offset: int) -> Value:
@@ -95,8 +105,26 @@ def answer_handshake(b: Builder, frame: Value) -> None:
             b.ret(NULL)
 
 
-def define_handler(module: ir.Module, chunk: ir.Function, operands: int, results: int) -> None:
-    """The first operand is the kernel's sizes, which start with the chunks and the workers."""
+def fail(b: Builder, frame: Value, message: str) -> None:
+    """Returns an error from the handler."""
+    characters = bytearray(f"{message}\0".encode())
+    kind = ir.ArrayType(BYTE, len(characters))
+    text = ir.GlobalVariable(b.module, kind, b.module.get_unique_name("message"))
+    text.initializer = kind(characters)
+    text.global_constant = True
+    text.linkage = "private"
+    api = pointer(b, frame, layout.CallFrame.api.offset)
+    error, _ = call_xla(b, api, "Error_Create", message=text, errc=WORD(layout.INTERNAL_ERROR))
+    b.ret(error)
+
+
+def define_handler(
+    module: ir.Module, chunk: ir.Function, operands: int, results: int, bypassing: Sequence[int]
+) -> None:
+    """The first operand is the kernel's sizes, which start with the chunks and the workers.
+
+    The results that are `bypassing` the caches must start at a line, or a store would fault.
+    """
     work = _define_work(module, chunk, operands + results)
     function = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), NAME)
     b = Builder(function)
@@ -109,6 +137,10 @@ def define_handler(module: ir.Module, chunk: ir.Function, operands: int, results
     ):
         buffers = [pointer(b, pointer(b, frame, offset), 8 * i) for i in range(count)]
         addresses += [pointer(b, buffer, layout.Buffer.data.offset) for buffer in buffers]
+    for j in bypassing:
+        past_a_line = b.urem(b.ptrtoint(addresses[operands + j], INDEX), INDEX(LINE_BYTES))
+        with b.if_then(b.icmp_unsigned("!=", past_a_line, INDEX(0))):
+            fail(b, frame, _MISALIGNED)
     chunks = _word(b, addresses[0], _CHUNKS)
     workers = _word(b, addresses[0], _WORKERS)
 

@@ -51,7 +51,7 @@ _BUCKETS = (ctypes.c_void_p * 1024)()
 _entries: dict[int, _Entry] = {}
 _LOCK = threading.RLock()
 
-_NOT_LOADED = ctypes.create_string_buffer(b"pallas_reduce has not loaded this call's kernel.")
+_NOT_LOADED = "pallas_reduce has not loaded this call's kernel."
 
 
 def _key_of(text: bytes) -> int:
@@ -113,16 +113,6 @@ def _on_missing_kernel(frame_address: int, error_address: int) -> None:
         ctypes.c_void_p.from_address(error_address).value = create(ctypes.addressof(arguments))
 
 
-def _fail(b: Builder, frame: Value) -> None:
-    api = handler.pointer(b, frame, layout.CallFrame.api.offset)
-    message = b.inttoptr(INDEX(ctypes.addressof(_NOT_LOADED)), POINTER)
-    b.ret(
-        handler.call_xla(b, api, "Error_Create", message=message, errc=WORD(layout.INTERNAL_ERROR))[
-            0
-        ]
-    )
-
-
 def _key_of_call(b: Builder, frame: Value) -> Value:
     """Returns an error from the function unless the call has our two attributes."""
 
@@ -131,11 +121,11 @@ def _key_of_call(b: Builder, frame: Value) -> Value:
 
     count = b.load(b.at(frame, field(layout.Attrs.size)), typ=INDEX)
     with b.if_then(b.icmp_signed("!=", count, INDEX(2))):
-        _fail(b, frame)
+        handler.fail(b, frame, _NOT_LOADED)
     kinds = handler.pointer(b, frame, field(layout.Attrs.types))
     for position, kind in ((_CODE, layout.STRING_ATTRIBUTE), (_KEY, layout.SCALAR_ATTRIBUTE)):
         with b.if_then(b.icmp_signed("!=", b.load(b.at(kinds, position, 4), typ=WORD), WORD(kind))):
-            _fail(b, frame)
+            handler.fail(b, frame, _NOT_LOADED)
     scalar = handler.pointer(b, handler.pointer(b, frame, field(layout.Attrs.attrs)), 8 * _KEY)
     return b.load(handler.pointer(b, scalar, layout.Scalar.value.offset), typ=INDEX)
 
@@ -186,7 +176,7 @@ def _dispatcher() -> str:
 
     kernel = _look_up(b, key)
     with b.if_then(b.icmp_unsigned("==", kernel, handler.NULL)):
-        _fail(b, frame)
+        handler.fail(b, frame, _NOT_LOADED)
     with b.if_then(is_instantiating):
         b.ret(handler.NULL)
     b.ret(_call(b, kernel, _HANDLER, [frame]))
