@@ -28,7 +28,7 @@ _COMPILED_AS = {"h200": "h100"}
 
 
 class Budget(enum.Enum):
-    """The limits that a case must keep, and with any of them those on spills and conflicts."""
+    """The limits that a case must keep, beside those on spills and conflicts."""
 
     ALIGNED = "bytes", "L2", "loop", "rates", "width", "in flight", "instructions"
     # The largest cluster has no room for a second row, which would share the weights.
@@ -36,7 +36,7 @@ class Budget(enum.Enum):
     ODD = "bytes", "L2", "loop", "rates", "odd instructions"
     BYTES = "bytes", "loop"
     READS = "reads", "loop"  # For rows that are too long to be read once.
-    NONE = ()  # For what is listed only for its estimate.
+    NONE = ()  # For the rest of what is timed on a card.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +128,7 @@ class Figures:
             "odd instructions": instructions
             <= max(_ODD_OVER_ALIGNED * self.aligned, _MOST_INSTRUCTIONS),
         }
-        checked = (*budget.value, "spills", "conflicts") if budget.value else ()
-        return [name for name in checked if not limits[name]]
+        return [name for name in (*budget.value, "spills", "conflicts") if not limits[name]]
 
 
 def _figures(record: Any, gpu: str) -> Figures:

@@ -27,6 +27,7 @@ class BudgetTest(parameterized.TestCase):
         static.rows("softmax", 4096),
         static.rows("mean_normalize", 16384, "float32", backward=False),
         static.rows("softmax", 131072),
+        static.rows("rms_norm", 262144, budget=Budget.NONE),
         static.Case("softmax", (128, 256, 4096), axis=1),
         static.rows("cross_entropy", 128256),
         static.rows("cross_entropy", 50257, budget=Budget.ODD),
@@ -55,7 +56,7 @@ class BudgetTest(parameterized.TestCase):
         self.assertIsNone(estimates.saved("cpu", timed.gpu_cases()[0].name, backward=False))
 
     @parameterized.parameters(
-        (Budget.BYTES, dict(spill_bytes=4), "spills"),
+        (Budget.NONE, dict(spill_bytes=4), "spills"),
         (Budget.READS, dict(bank_conflicts=1), "conflicts"),
         (Budget.BYTES, dict(moved=106), "bytes"),
         (Budget.READS, dict(moved=160), "reads"),

@@ -206,6 +206,9 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
         piece = threads * tile * vector if wanted * inner > blocks.size else 0
     count = cdiv(cdiv(piece, vector) or vectors, threads * blocks.cluster)
     unroll = count if count <= tile * t.stretch else tile
+    if _sums(problem) and threads == t.largest_block and count * vector >= t.sum_registers:
+        # One row of accumulators takes half of the registers, and a whole tile would spill.
+        unroll = max(tile // 2, 1)
     if problem.length % vector and problem.graph.reread and count > tile * t.stretch:
         # Realigning a whole tile of each row of a bundle would take too many registers.
         unroll = max(tile // rows_beside_weights(t, problem), 1)
