@@ -24,9 +24,10 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
         "mode", nargs="?", default="timed",
-        choices=["timed", "programs", "static", "plot", "rehearse"],
-        help="time operations (the default) or whole programs on this device, count for an H100,"
-        " redraw a saved run, or time the compilation of the GPU's cases for an H100",
+        choices=["timed", "programs", "ceilings", "static", "plot", "rehearse"],
+        help="time operations (the default) or whole programs on this device, time CPU kernels"
+        " from the cache too, count for an H100, redraw a saved run, or time the compilation of"
+        " the GPU's cases for an H100",
     )  # fmt: skip
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument(
@@ -127,7 +128,10 @@ def main() -> int:
         os.environ["JAX_PLATFORMS"] = "cpu"
         return _rehearse(args)
     saved = args.out / "timed.json"
-    if args.mode in ("timed", "programs") and not _WARM_ALLOCATOR.keys() <= os.environ.keys():
+    if args.mode == "ceilings":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    if args.mode != "plot" and not _WARM_ALLOCATOR.keys() <= os.environ.keys():
         # JAX would otherwise take most of a GPU's memory, and leave torch none.
         shared_gpu = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.6"}
         os.execve(
@@ -135,6 +139,11 @@ def main() -> int:
             [sys.executable, *sys.orig_argv[1:]],
             shared_gpu | _WARM_ALLOCATOR | dict(os.environ),
         )
+    if args.mode == "ceilings":
+        from benchmarks import ceilings
+
+        ceilings.print_times(args.only, args.seconds)
+        return 0
     if args.mode == "programs":
         from benchmarks import decoding, heads, language, programs
 

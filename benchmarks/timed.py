@@ -97,7 +97,7 @@ def cpu_cases() -> Iterator[Case]:
                 yield Case(op, (32, 128256), dtype)
 
 
-def _seconds(
+def median_seconds(
     thunks: dict[str, Thunk], budget: float, calls: int, *, settles: bool = False
 ) -> dict[str, float]:
     """Median seconds per call. Calls are queued `calls` at a time, to hide the dispatch.
@@ -239,7 +239,7 @@ def measure(
         "ran_as": [f"{r.backend} {r.schedule or ''}".strip() for r in records],
         "floor_bytes": trial.floor,
         "estimated_share": estimates.saved(jax.devices()[0].device_kind, case.name, trial.backward),
-        "seconds": _seconds(thunks, budget, calls, settles="torch" in thunks),
+        "seconds": median_seconds(thunks, budget, calls, settles="torch" in thunks),
     }
 
 

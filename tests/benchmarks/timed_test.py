@@ -11,7 +11,7 @@ import jax
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from benchmarks import decoding, timed
+from benchmarks import ceilings, decoding, timed
 from benchmarks.traffic import hlo_traffic
 from benchmarks.workloads import WORKLOADS
 from pallas_reduce._src.backends.mosaic.planner.kernel import Schedule
@@ -48,6 +48,13 @@ class BenchmarkTest(parameterized.TestCase):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             self.assertTrue(decoding.print_counts([pattern]))
         self.assertIn("| met |", printed.getvalue())
+
+    def test_the_loop_from_the_cache_runs_its_kernel_in_each_step(self):
+        x = jax.numpy.arange(128.0).reshape(2, 64)
+        loop = ceilings._repeated(pr.softmax, 5).lower(x).compile()
+        self.assertEqual(loop(x).tobytes(), pr.softmax(x).tobytes())
+        before_the_entry = loop.as_text().partition("ENTRY")[0]
+        self.assertIn("pallas_reduce_kernel", before_the_entry)
 
     def test_rehearsal(self):
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
