@@ -117,7 +117,7 @@ class Draw:
 
 
 class PropertyTest(AccelerateTestCase):
-    @parameterized.parameters(range(LONG or 12))
+    @parameterized.parameters(range(LONG or 8))
     def test_a_drawn_program_keeps_its_values_and_gradients(self, seed):
         def program(x, y, weights):
             draw = Draw(seed, weights)

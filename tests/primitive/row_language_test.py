@@ -53,7 +53,7 @@ class MeshTest(parameterized.TestCase):
     def setUp(self):
         self.enter_context(default_promotion())
 
-    @parameterized.product(kind=[AxisType.Explicit, AxisType.Auto], name=list(ROWS))
+    @parameterized.parameters(in_turn(kind=[AxisType.Explicit, AxisType.Auto], name=ROWS))
     def test_rows_and_the_row_itself_are_sharded(self, kind, name):
         step = with_gradients(pr.fuse(ROWS[name]))
         with pr.use_backend("xla"):

@@ -20,7 +20,7 @@ class KernelDiffTest(absltest.TestCase):
         changed = self.folder / "changed"
         shutil.copytree(ROOT / "pallas_reduce", changed / "pallas_reduce")
         source = changed / "pallas_reduce/_src/backends/llvm/functions.py"
-        source.write_text(source.read_text().replace("degree=3", "degree=4"))
+        source.write_text(source.read_text().replace("terms = 5 if", "terms = 6 if"))
         for side, package in (("old", ROOT), ("new", changed)):
             kernel_diff.dump(package, "llvm", self.folder / side, r"^(logsumexp|center) .*37")
         self.assertLen(list((self.folder / "new").iterdir()), 2)

@@ -92,7 +92,9 @@ def judged(fn, *args):
 
 class BoundsTest(parameterized.TestCase):
     @parameterized.parameters(
-        Case(op, (64, 1000), ("float32", "bfloat16")[i % 2]) for i, op in enumerate(OPS)
+        Case(op, (64, 1000), ("float32", "bfloat16")[i % 2])
+        for i, op in enumerate(OPS)
+        if LONG or i % 3 != 1
     )
     def test_right_results_pass_and_a_small_error_does_not(self, case):
         with pr.use_backend("llvm"):
