@@ -32,8 +32,8 @@ from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.dots import Factors
 from pallas_reduce._src.plan.problem import Access, Shape, strides
 
-# The lanes of one running sum. A tile has many sums, so each takes only one register.
-_SUM_LANES = 8
+# The lanes of one running sum. A tile has many sums, so each takes one register, or two of NEON's.
+_FEWEST_SUM_LANES = 8
 # A lane adds this many terms before they join its total, which bounds the rounding error.
 _BLOCK = 128
 # How far ahead the matrix is prefetched, at least.
@@ -50,7 +50,7 @@ class Tiles:
     def __init__(self, kernel: CpuKernel, b: Builder) -> None:
         self.kernel = kernel
         self.b = b
-        self.lanes = min(_SUM_LANES, kernel.lanes)
+        self.lanes = min(max(kernel.host.vector_bytes // 4, _FEWEST_SUM_LANES), kernel.lanes)
         problem = kernel.problem
         self.folds = {x: dots.factors_of(problem, x) for x in problem.graph.stages[0]}
         self.matrix = dots.matrix_of(problem).node
