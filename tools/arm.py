@@ -108,7 +108,7 @@ def _run(kernel: CpuKernel, written: Sequence[int], *operands: np.ndarray) -> li
 
 def _launch(ran: list[CpuKernel], kernel: CpuKernel, operands: Sequence[Array]) -> list[Array]:
     owners = kernel.problem.owners
-    written = list(dict.fromkeys(owners))
+    written = kernel.written
     types = [
         jax.ShapeDtypeStruct(kernel.buffers[j].shape, kernel.buffers[j].dtype) for j in written
     ]

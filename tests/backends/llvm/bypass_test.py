@@ -2,18 +2,21 @@
 
 import ctypes
 import dataclasses
+import mmap
 import platform
 from unittest import mock
 
 import jax
 import numpy as np
 from absl.testing import parameterized
+from llvmlite import ir
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm import host
-from pallas_reduce._src.backends.llvm.runtime import compiler, layout, registry
+from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, POINTER, Builder
+from pallas_reduce._src.backends.llvm.runtime import compiler, handler, layout, residency
 from pallas_reduce._src.check.cases import Case
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, normal
 from tests.problems import plans_of
 
 EPYC = host.Host(l3_bytes=3 * 2**22, gains_by_bypass=True)
@@ -49,11 +52,28 @@ class PlanTest(parameterized.TestCase):
         self.assertEqual(forward_kernel(Case("softmax", (4096, 1024)), cpu).bypasses, [0])
 
 
+def pages(size, offset=0):
+    """Memory that nothing has touched."""
+    return np.frombuffer(mmap.mmap(-1, size + offset + 1), "u1")[offset : offset + size]
+
+
+def call(address, kernel, operands, results):
+    """Calls a handler as XLA would."""
+    sizes = np.array(list(kernel.sizes(workers=1).values()), np.int64)
+    arrays = [sizes, *operands, *results, pages(kernel.scratch_bytes)]
+    buffers = [layout.Buffer(data=array.ctypes.data) for array in arrays]
+    pointers = np.array([ctypes.addressof(buffer) for buffer in buffers], np.uintp)
+    frame = layout.CallFrame(
+        args=layout.Args(args=pointers.ctypes.data),
+        rets=layout.Rets(rets=pointers[1 + len(operands) :].ctypes.data),
+    )
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)(ctypes.addressof(frame))
+
+
 class KernelTest(parameterized.TestCase):
     def setUp(self):
-        if platform.machine() != "x86_64":
-            self.skipTest("Only x86 kernels bypass the caches.")
-        self.enter_context(pr.use_backend("llvm"))
+        if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+            self.skipTest("Only x86 kernels on Linux bypass the caches.")
         self.tiny_cache = dataclasses.replace(host.this(), l3_bytes=1, gains_by_bypass=True)
 
     @parameterized.parameters(
@@ -63,36 +83,45 @@ class KernelTest(parameterized.TestCase):
         Case("rms_norm", (3, 50, 48), axes=(1,)),
         Case("center", (1, 140_008)),
     )
-    def test_has_the_same_bits(self, case):
-        want = jax.jit(lambda *args: case.compute(*args))(*case.arguments)
-        with mock.patch.object(host, "this", return_value=self.tiny_cache):
-            assert_same_bits(jax.jit(lambda *args: case.compute(*args))(*case.arguments), want)
+    def test_has_the_same_bits_at_any_address(self, case):
+        kernel = forward_kernel(case, self.tiny_cache)
+        text = str(compiler.build(kernel))
         machine = compiler.target_machine()
-        text = str(compiler.build(forward_kernel(case, self.tiny_cache)))
-        self.assertRegex(
-            machine.emit_assembly(compiler.optimized(text, machine)), r"(?s)vmovnt.*sfence"
-        )
+        assembly = machine.emit_assembly(compiler.optimized(text, machine))
+        self.assertRegex(assembly, r"(?s)bypassing_chunk:.*vmovnt.*sfence")
+        address = compiler.load(text)
+        operands = [abs(normal(0, *x.shape, dtype=x.dtype)) for x in kernel.problem.operands]
+        found = []
+        for offset in (0, 16):  # Only the first can bypass.
+            found.append([pages(y.size * y.dtype.itemsize, offset) for y in kernel.buffers])
+            for result in found[-1]:
+                result[:] = offset
+            self.assertIsNone(call(address, kernel, operands, found[-1]))
+        assert_same_bits(*found)
 
-    def test_a_misaligned_result_is_an_error(self):
-        kernel = forward_kernel(Case("softmax", (2, 64)), self.tiny_cache)
-        messages = []
-
-        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(layout.ARGUMENTS["Error_Create"]))
-        def create_error(arguments):
-            messages.append(ctypes.string_at(arguments.contents.message))
-            return 1
-
-        api = layout.Api(XLA_FFI_Error_Create=ctypes.cast(create_error, ctypes.c_void_p))
-        buffer = layout.Buffer(data=32)
-        pointers = np.full(2, ctypes.addressof(buffer), np.uintp)
-        frame = layout.CallFrame(
-            api=ctypes.addressof(api),
-            args=layout.Args(args=pointers.ctypes.data),
-            rets=layout.Rets(rets=pointers.ctypes.data),
+    def test_only_aligned_memory_that_was_in_use_is_bypassed(self):
+        kernel = forward_kernel(Case("softmax", (64, 1024)), self.tiny_cache)
+        module = ir.Module()
+        function = ir.Function(module, ir.FunctionType(INDEX, [POINTER] * 3), handler.NAME)
+        b = Builder(function)
+        b.ret(b.zext(residency.may_bypass(b, kernel, function.args), INDEX))
+        may_bypass = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(
+            compiler.load(str(module))
         )
-        address = registry.address_of(int(registry.attributes_of(kernel)["key"]))
-        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-        self.assertEqual(handler(ctypes.addressof(frame)), 1)
-        self.assertEqual(
-            messages, [b"pallas_reduce needs XLA to align a large result to 64 bytes."]
-        )
+        sizes = np.array(list(kernel.sizes(workers=1).values()), np.int64)
+        result = pages(2**18)
+        verdicts = []
+        for touched in (slice(0, 64), slice(-64, None), slice(None)):
+            result[touched] = 1
+            verdicts.append(may_bypass(sizes.ctypes.data, None, result.ctypes.data))
+        self.assertEqual(verdicts, [0, 0, 1])
+        self.assertEqual(may_bypass(sizes.ctypes.data, None, result.ctypes.data + 32), 0)
+
+    def test_runs_in_a_program_on_several_threads(self):
+        case = Case("layer_norm", (301, 520))
+        with pr.use_backend("llvm"):
+            want = jax.jit(lambda *args: case.compute(*args))(*case.arguments)
+            with mock.patch.object(host, "this", return_value=self.tiny_cache):
+                step = jax.jit(lambda *args: case.compute(*args))
+                for _ in range(3):  # Later calls get the memory of earlier ones.
+                    assert_same_bits(step(*case.arguments), want)

@@ -29,7 +29,7 @@ def store_bytes(problem: Problem, cpu: Host, j: int, runs: Sequence[int]) -> int
     is_in_the_cache = j in problem.in_place.values()
     if not (cpu.gains_by_bypass and is_large and is_whole) or is_in_the_cache:
         return 0
-    # Such a store must be aligned to its own size. XLA starts every buffer at a line.
+    # Such a store must be aligned to its own size. The handler checks where a buffer starts.
     size = math.gcd(LINE_BYTES * 8, *(run * bits for run in (*runs, problem.shape[-1]))) // 8
     # Half a line is written only where the other half follows at once.
     smallest = LINE_BYTES // 2 if problem.has_contiguous_rows else LINE_BYTES

@@ -127,6 +127,14 @@ class CpuKernel:
                 buffers.append(Buffer(shape, dtype))
         return buffers
 
+    @property
+    def written(self) -> list[int]:
+        """The first result in each array that the call returns."""
+        return list(dict.fromkeys(self.problem.owners))
+
+    def without_bypasses(self) -> CpuKernel:
+        return dataclasses.replace(self, host=dataclasses.replace(self.host, gains_by_bypass=False))
+
     @functools.cached_property
     def bypasses(self) -> list[int]:
         """For each result, the bytes of a store that goes past the caches, or 0 if it stays."""

@@ -272,9 +272,9 @@ def _builder(function: ir.Function, cpu: Host) -> Builder:
     return Builder(function)
 
 
-def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
+def define_chunk(module: ir.Module, kernel: CpuKernel, name: str = "chunk") -> ir.Function:
     """Defines `chunk(buffers, chunk, worker)`."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), "chunk")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX]), name)
     function.linkage = "internal"
     function.attributes.add("noinline")
     # LLVM would make a bundle's short loops calls of memcpy. llvmlite's own `add` lacks this name.
@@ -283,7 +283,7 @@ def define_chunk(module: ir.Module, kernel: CpuKernel) -> ir.Function:
     (buffers, chunk, worker) = function.args
     operands = len(kernel.problem.operands)
     owners = kernel.problem.owners
-    written = list(dict.fromkeys(owners))
+    written = kernel.written
     entries, *arrays = (
         b.load(b.at(buffers, i, 8), typ=POINTER) for i in range(operands + len(written) + 2)
     )

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import platform
+from collections.abc import Sequence
 
 import llvmlite
 from llvmlite import binding, ir
@@ -13,8 +14,9 @@ from llvmlite import binding, ir
 from pallas_reduce._src.backends.llvm import host
 from pallas_reduce._src.backends.llvm.emitter import avx512
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
+from pallas_reduce._src.backends.llvm.emitter.vectors import Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
-from pallas_reduce._src.backends.llvm.runtime import handler
+from pallas_reduce._src.backends.llvm.runtime import handler, residency
 
 _serial = itertools.count()
 
@@ -49,11 +51,17 @@ def target_machine(
 
 def build(kernel: CpuKernel) -> ir.Module:
     module = ir.Module()
-    operands = len(kernel.problem.operands) + 1
-    written = list(dict.fromkeys(kernel.problem.owners))
-    bypassing = [i for i, j in enumerate(written) if kernel.bypasses[j]]
+    ordinary = define_chunk(module, kernel.without_bypasses())
+
+    def choose(b: Builder, buffers: Sequence[Value]) -> Value:
+        if not any(kernel.bypasses):
+            return ordinary
+        bypassing = define_chunk(module, kernel, "bypassing_chunk")
+        return b.select(residency.may_bypass(b, kernel, buffers), bypassing, ordinary)
+
+    # Beside the kernel's own arrays, there are the sizes and the scratch memory.
     handler.define_handler(
-        module, define_chunk(module, kernel), operands, len(written) + 1, bypassing
+        module, choose, len(kernel.problem.operands) + 1, len(kernel.written) + 1
     )
     return module
 

@@ -7,7 +7,7 @@ last chunk completes the call's future. So a busy or one-thread pool cannot dead
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -19,16 +19,17 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
     Builder,
     Value,
 )
-from pallas_reduce._src.backends.llvm.host import LINE_BYTES
 from pallas_reduce._src.backends.llvm.runtime import layout
 
 NAME = "handler"
 NULL = POINTER(None)
 # A job's 64-bit words. The buffers' addresses follow them, and then a count of the chunks that are
 # claimed in each worker's share. Each count has a cache line to itself.
-_CHUNKS, _WORKERS, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _BUFFERS = range(8)
+_CHUNKS, _WORKERS, _FINISHED, _JOINED, _LEFT, _API, _FUTURE, _FUNCTION, _BUFFERS = range(9)
 _COUNTER_WORDS = 8
-_MISALIGNED = f"pallas_reduce needs XLA to align a large result to {LINE_BYTES} bytes."
+_CHUNK_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, INDEX, INDEX])
+# From the addresses of a call's buffers to the function that runs each of its chunks.
+Choose = Callable[[Builder, Sequence[Value]], Value]
 
 
 def pointer(b: Builder, base: Value, offset: int) -> Value:
@@ -60,7 +61,7 @@ def call_xla(b: Builder, api: Value, name: str, **fields: Value) -> tuple[Value,
     return b.call(function, [arguments]), arguments
 
 
-def _define_work(module: ir.Module, chunk: ir.Function, buffers: int) -> ir.Function:
+def _define_work(module: ir.Module, buffers: int) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "work")
     function.linkage = "internal"
     function.attributes.add("noinline")
@@ -69,6 +70,7 @@ def _define_work(module: ir.Module, chunk: ir.Function, buffers: int) -> ir.Func
     chunks = _word(b, job, _CHUNKS)
     workers = _word(b, job, _WORKERS)
     worker = _bump(b, job, _JOINED)
+    chunk = b.load(b.at(job, _FUNCTION, 8), typ=_CHUNK_TYPE.as_pointer())
     with b.loop(0, workers) as turn:
         # Each worker starts on a share of its own, so that it prefetches only for itself.
         share = b.urem(b.add(worker, turn), workers)
@@ -118,14 +120,9 @@ def fail(b: Builder, frame: Value, message: str) -> None:
     b.ret(error)
 
 
-def define_handler(
-    module: ir.Module, chunk: ir.Function, operands: int, results: int, bypassing: Sequence[int]
-) -> None:
-    """The first operand is the kernel's sizes, which start with the chunks and the workers.
-
-    The results that are `bypassing` the caches must start at a line, or a store would fault.
-    """
-    work = _define_work(module, chunk, operands + results)
+def define_handler(module: ir.Module, choose: Choose, operands: int, results: int) -> None:
+    """The first operand is the kernel's sizes, which start with the chunks and the workers."""
+    work = _define_work(module, operands + results)
     function = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), NAME)
     b = Builder(function)
     (frame,) = function.args
@@ -137,10 +134,7 @@ def define_handler(
     ):
         buffers = [pointer(b, pointer(b, frame, offset), 8 * i) for i in range(count)]
         addresses += [pointer(b, buffer, layout.Buffer.data.offset) for buffer in buffers]
-    for j in bypassing:
-        past_a_line = b.urem(b.ptrtoint(addresses[operands + j], INDEX), INDEX(LINE_BYTES))
-        with b.if_then(b.icmp_unsigned("!=", past_a_line, INDEX(0))):
-            fail(b, frame, _MISALIGNED)
+    chunk = choose(b, addresses)
     chunks = _word(b, addresses[0], _CHUNKS)
     workers = _word(b, addresses[0], _WORKERS)
 
@@ -154,7 +148,13 @@ def define_handler(
             _, created = call_xla(b, api, "Future_Create", future=NULL)
             future = pointer(b, created, layout.ARGUMENTS["Future_Create"].future.offset)
             b.store(future, b.at(frame, layout.CallFrame.future.offset))
-            words = {_CHUNKS: chunks, _WORKERS: workers, _API: api, _FUTURE: future}
+            words = {
+                _CHUNKS: chunks,
+                _WORKERS: workers,
+                _API: api,
+                _FUTURE: future,
+                _FUNCTION: chunk,
+            }
             for slot, value in (words | dict(enumerate(addresses, _BUFFERS))).items():
                 b.store(value, b.at(job, slot, 8))
             with b.loop(1, workers):

@@ -24,7 +24,7 @@ def launch(kernel: CpuKernel, operands: Sequence[Array]) -> list[Array]:
     # As pairs of 32-bit words, since JAX may be without 64-bit types.
     sizes = np.array(list(kernel.sizes(workers).values()), np.int64).view(np.int32)
     owners = kernel.problem.owners
-    written = list(dict.fromkeys(owners))
+    written = kernel.written
     types = [
         jax.ShapeDtypeStruct(kernel.buffers[j].shape, kernel.buffers[j].dtype) for j in written
     ]
