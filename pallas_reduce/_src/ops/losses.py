@@ -24,7 +24,7 @@ from pallas_reduce._src.program.poison import nan_unless
 
 def _is_off(option: ArrayLike | None) -> bool:
     """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
-    return option is None or (not isinstance(option, Array) and option == 0)
+    return option is None or (not isinstance(option, Array) and bool(option == 0))
 
 
 @dataclasses.dataclass(frozen=True)
