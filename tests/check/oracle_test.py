@@ -1,6 +1,7 @@
 """The comparison with float64 can itself fail."""
 
 import itertools
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +27,9 @@ class BoundTest(parameterized.TestCase):
         self.assertGreater(logarithm.excess(np.float32([2e-5, 100])), 1)
         self.assertGreater(logarithm.excess(np.float32([0, 100.002])), 1)
 
-    def test_special_values_must_match(self):
+    @parameterized.parameters(0, 1)
+    def test_special_values_must_match_and_raise_no_warning(self, slack):
         for want, got in itertools.product([1.0, np.nan, np.inf, -np.inf], repeat=2):
-            excess = Expected(np.array([want])).excess(np.float32([got]))
+            with warnings.catch_warnings(action="error"):
+                excess = Expected(np.array([want]), slack=slack).excess(np.float32([got]))
             self.assertEqual(excess == 0, str(want) == str(got))

@@ -48,10 +48,10 @@ class Expected:
         size = size if self.terms is None else 2 * np.fmax(size, self.terms)
         # float16 keeps its subnormals, which are float32's normal numbers. The others may flush.
         floor = float(info.smallest_subnormal if dtype == dtypes.FLOAT16 else 2 * info.tiny)
-        allowed = unit * size * self.slack + floor
-        if self.is_logarithm:
-            allowed = np.maximum(allowed, min(unit, 1e-5))
         with np.errstate(all="ignore"):
+            allowed = unit * size * self.slack + floor
+            if self.is_logarithm:
+                allowed = np.maximum(allowed, min(unit, 1e-5))
             ratio = np.abs(got - self.value) / allowed
             rounded = np.asarray(self.value).astype(dtype).astype(np.float64)
         same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
