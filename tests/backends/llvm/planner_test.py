@@ -97,7 +97,7 @@ class AbreastTest(parameterized.TestCase):
         Case("softmax", (37, 3), masked=True),
         Case("layer_norm", (3, 13, 12), "bfloat16"),
         Case("cross_entropy", (37, 10), "float16"),
-        Case("argmax", (37, 16)),
+        Case("argmax", (37, 15)),
         Case("var", (32, 7), "float64"),
         Case("log_softmax", (70_001, 2)),
     )
@@ -139,11 +139,10 @@ class AbreastTest(parameterized.TestCase):
             self.assertEqual(transposes.as_stored(Lists(), positions), stored)
 
     def test_only_very_short_rows_run_so(self):
-        found = [
-            kernels(Case(op, (99, length)), AVX2)[0][0].abreast
-            for op, length in (("softmax", 12), ("softmax", 13), ("max", 16), ("max", 17))
-        ]
-        self.assertEqual(found, [8, 0, 8, 0])
+        rows = ("softmax", 12), ("softmax", 13), ("max", 15), ("max", 16), ("max", 17)
+        for cpu, wanted in (AVX2, [8, 0, 8, 0, 0]), (AVX512, [16, 0, 16, 16, 0]):
+            found = [kernels(Case(op, (99, n)), cpu)[0][0].abreast for op, n in rows]
+            self.assertEqual(found, wanted)
 
 
 class BundleTest(parameterized.TestCase):

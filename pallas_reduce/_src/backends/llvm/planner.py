@@ -131,6 +131,8 @@ def _abreast(problem: Problem, cpu: host.Host, lanes: int) -> int:
     is_matrix = len(problem.shape) == 2 and problem.axes == (1,)
     if not is_matrix or problem.length > min(longest, lanes) or any(problem.summed):
         return 0
+    if problem.length == _LONGEST_ABREAST and not cpu.has_avx512:
+        return 0  # It fills several registers, so a bundle has no idle lane either.
     arrays = (*problem.operands, *problem.results)
     is_dense = all(x.part is None and dtypes.bits(x.dtype) >= 8 for x in arrays)
     is_plain = not any(x.op in ("cutoff", "group", "lookup") for x in graph.nodes)
