@@ -79,6 +79,13 @@ class SpreadTest(parameterized.TestCase):
         forward, backward = kernels(Case("layer_norm", (128, 32000)), AVX2)
         self.assertEqual((forward[0].chunks, backward[0].chunks), (62, 8))
 
+    @parameterized.parameters(
+        ("softmax", 1, None), ("cross_entropy", 1, 0), ("layer_norm", None, None)
+    )
+    def test_the_sweep_with_the_exponentials_is_the_slow_one(self, op, forward, backward):
+        found = [launches[0].slow_sweep for launches in kernels(Case(op, (99, 1000)), AVX2)]
+        self.assertEqual(found, [forward, backward])
+
 
 class AbreastTest(parameterized.TestCase):
     def setUp(self):

@@ -186,6 +186,23 @@ class CpuKernel:
         return list(cached)
 
     @functools.cached_property
+    def slow_sweep(self) -> int | None:
+        """The number of the one sweep that computes exponentials, if the others have none."""
+        graph = self.problem.graph
+        if self.columns or graph.searches:
+            return None
+        folded = [[x.args[0] for x in stage if x not in self.picks] for stage in graph.stages]
+        written = [y.value for y in graph.outputs if y.is_row]
+        known = {x for x in graph.nodes if not x.is_row}
+        slow = []
+        for i, values in enumerate(filter(None, [*folded, written])):
+            computed = [x for x in always_computed(values, known) if x not in known]
+            if any(x.op == "exp" for x in computed):
+                slow.append(i)
+            known.update(x for x in computed if x in self.cached_rows)
+        return slow[0] if len(slow) == 1 else None
+
+    @functools.cached_property
     def picks(self) -> dict[Node, picks.Pick]:
         folds = [x for stage in self.problem.graph.stages for x in stage if x.op == "fold"]
         return {} if self.columns or self.tile else picks.picks_of(self.problem, folds)

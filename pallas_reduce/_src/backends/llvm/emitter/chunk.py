@@ -148,6 +148,7 @@ class _Chunk:
             bundle=kernel.bundle,
             place=INDEX(0) if place is None else place,
             picks=kernel.picks,
+            slow_sweep=kernel.slow_sweep,
         )
         for x in problem.graph.lookups:
             table, number = x.args

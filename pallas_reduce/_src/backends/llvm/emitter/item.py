@@ -70,6 +70,7 @@ class Item:
     bundle: int
     place: Value
     picks: dict[Node, Pick]
+    slow_sweep: int | None
 
     @property
     def last(self) -> int:

@@ -26,16 +26,23 @@ def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
     """Asks for this vector's share of the lines that are needed next.
 
     The requests for a bundle's bytes are spread evenly over all its sweeps. Those for operands end
-    with the first sweep, which reads them, and those for results with the last.
+    with the first sweep, which reads them, and those for results with the last. A slow sweep makes
+    all the requests, since the others are too quick to hide any.
     """
     b = item.b
     dense = dict(zip(item.extents, strides(list(item.extents.values())), strict=True))
     sweeps = len(item.graph.sweeps)
     values = item.bundle * item.size
+    operand_lead = values * (sweeps - 1) // sweeps
+    if item.slow_sweep is not None:
+        if sweep != item.slow_sweep:
+            return
+        operand_lead = values if sweep else 0
+        sweep, sweeps = 0, 1
     # From this row's first value. Each term is simple enough to become a running address.
     progress = b.plus(sweep * values // sweeps, item.place, cdiv(item.size, sweeps) - item.size)
     progress = b.add(progress, b.udiv(item.offset(INDEX(0), dense, at), INDEX(sweeps)))
-    leads = [(x, values * (sweeps - 1) // sweeps) for x in item.operands.values()]
+    leads = [(x, operand_lead) for x in item.operands.values()]
     for view, lead in [*leads, *((y, 0) for y in item.results if not y.bypass)]:
         is_dense = all(view.strides[d] == dense[d] for d in dense if item.extents[d] > 1)
         if not (view.is_streamed and is_dense) or dtypes.bits(view.dtype) < 8:
