@@ -104,7 +104,7 @@ class AbreastTest(parameterized.TestCase):
         Case("softmax", (37, 3), masked=True),
         Case("layer_norm", (3, 13, 12), "bfloat16"),
         Case("cross_entropy", (37, 10), "float16"),
-        Case("argmax", (37, 15)),
+        Case("argmax", (37, 16 if host.this().has_avx512 else 15)),
         Case("var", (32, 7), "float64"),
         Case("log_softmax", (70_001, 2)),
     )

@@ -28,8 +28,9 @@ _FEW_NODES = 100
 # What the result of one value of a row takes in the cache.
 _RESULT_BYTES = 4
 # Beyond these lengths, transposing rows costs more than their idle lanes. Results that are rows
-# must be transposed back.
-_LONGEST_ABREAST = 16
+# must be transposed back. Without AVX-512, a row of 16 fills whole registers: no lane is idle.
+_LONGEST_ABREAST = 15
+_LONGEST_ABREAST_AVX512 = 16
 _LONGEST_ABREAST_BOTH_WAYS = 12
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW = 2**17
@@ -126,13 +127,12 @@ def _bundle(problem: Problem, cpu: host.Host) -> int:
 def _abreast(problem: Problem, cpu: host.Host, lanes: int) -> int:
     """As many rows as a register has lanes, if they are very short and lie one after another."""
     graph = problem.graph
-    has_row_results = any(y.is_row for y in problem.results)
-    longest = _LONGEST_ABREAST_BOTH_WAYS if has_row_results else _LONGEST_ABREAST
+    longest = _LONGEST_ABREAST_AVX512 if cpu.has_avx512 else _LONGEST_ABREAST
+    if any(y.is_row for y in problem.results):
+        longest = _LONGEST_ABREAST_BOTH_WAYS
     is_matrix = len(problem.shape) == 2 and problem.axes == (1,)
     if not is_matrix or problem.length > min(longest, lanes) or any(problem.summed):
         return 0
-    if problem.length == _LONGEST_ABREAST and not cpu.has_avx512:
-        return 0  # It fills several registers, so a bundle has no idle lane either.
     arrays = (*problem.operands, *problem.results)
     is_dense = all(x.part is None and dtypes.bits(x.dtype) >= 8 for x in arrays)
     is_plain = not any(x.op in ("cutoff", "group", "lookup") for x in graph.nodes)
