@@ -257,3 +257,11 @@ class PallasTrapTest(parameterized.TestCase):
                 self.emulate(body, x, **options)
         else:
             assert_close(self.emulate(body, x, **options), x + x.sum(), atol=1e-4)
+
+
+class PackingTest(parameterized.TestCase):
+    @parameterized.parameters(([3], [0x03]), ([1, -2], [0xE1]), ([1, 2, -1], [0x21, 0x0F]))
+    def test_four_bit_values_fill_whole_bytes(self, values, packed):
+        x = np.array(values, jnp.int4)
+        self.assertEqual(harness.device_bytes(x).tolist(), packed)
+        self.assertLen(harness.blank(x.shape, x.dtype, "input").data, len(packed))

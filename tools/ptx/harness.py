@@ -33,6 +33,7 @@ from pallas_reduce._src.backends.mosaic.emitter import launch as mosaic_launch
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Kernel
+from pallas_reduce._src.plan.problem import cdiv
 from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import lowering
 from tools.ptx import emulator, offline
@@ -100,11 +101,14 @@ def report_kernel(kernel: GpuKernel, gpu: str = "h100") -> offline.Report:
 def device_bytes(x: np.ndarray) -> np.ndarray:
     """As XLA keeps an array on a GPU: 4-bit values are two to a byte, the first one lowest."""
     data = np.ascontiguousarray(x).reshape(-1).view("u1")
-    return data[::2] & 15 | data[1::2] << 4 if dtypes.bits(x.dtype) == 4 else data
+    if dtypes.bits(x.dtype) != 4:
+        return data
+    data = np.pad(data, (0, data.size % 2))
+    return data[::2] & 15 | data[1::2] << 4
 
 
 def blank(shape: Sequence[int], dtype: DTypeLike, role: str) -> Buffer:
-    return Buffer(np.zeros(math.prod(shape) * dtypes.bits(dtype) // 8, "u1"), role)
+    return Buffer(np.zeros(cdiv(math.prod(shape) * dtypes.bits(dtype), 8), "u1"), role)
 
 
 def _emulate(
