@@ -112,6 +112,13 @@ class RegistryTest(parameterized.TestCase):
             center(length)
         self.assertBetween(stop, 10, 98)
 
+    @parameterized.parameters(16, 64)
+    def test_a_short_loop_of_random_bits_compiles(self, length):
+        """LLVM's search for a CRC in such a loop would never end."""
+        key, x = jax.random.key(3), normal(0, length, 16)
+        with on("llvm"):
+            assert_same_bits(pr.sample(key, x, axis=0), jax.random.categorical(key, x, 0))
+
     def test_threads_compile_the_same_and_other_kernels_at_once(self):
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             self.assertLen(list(pool.map(center, [2001, 2002, 2003, 2004] * 4, timeout=120)), 16)

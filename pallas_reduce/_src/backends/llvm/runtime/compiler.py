@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import llvmlite
 from llvmlite import binding, ir
@@ -19,6 +19,8 @@ from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.backends.llvm.runtime import handler, residency
 
 _serial = itertools.count()
+# The functions that hold a kernel's loops.
+_CHUNKS = _ORDINARY, _BYPASSING = "chunk", "bypassing_chunk"
 
 
 def description() -> tuple[str, ...]:
@@ -51,12 +53,12 @@ def target_machine(
 
 def build(kernel: CpuKernel) -> ir.Module:
     module = ir.Module()
-    ordinary = define_chunk(module, kernel.without_bypasses())
+    ordinary = define_chunk(module, kernel.without_bypasses(), _ORDINARY)
 
     def choose(b: Builder, buffers: Sequence[Value]) -> Value:
         if not any(kernel.bypasses):
             return ordinary
-        bypassing = define_chunk(module, kernel, "bypassing_chunk")
+        bypassing = define_chunk(module, kernel, _BYPASSING)
         return b.select(residency.may_bypass(b, kernel, buffers), bypassing, ordinary)
 
     # Beside the kernel's own arrays, there are the sizes and the scratch memory.
@@ -64,6 +66,25 @@ def build(kernel: CpuKernel) -> ir.Module:
         module, choose, len(kernel.problem.operands) + 1, len(kernel.written) + 1
     )
     return module
+
+
+@contextlib.contextmanager
+def _without_loop_idioms(module: binding.ModuleRef) -> Iterator[None]:
+    """Keeps LLVM from searching a kernel's loops for idioms, of which they have none.
+
+    LLVM 22 looks for a CRC by following every path through a loop's body, and the rounds of
+    threefry have exponentially many. Its option against that would hold for the whole process.
+    But it skips a function that is named for an idiom, so the chunks borrow such names meanwhile.
+    """
+    idioms = dict(zip(_CHUNKS, ("strlen", "wcslen"), strict=True))
+    chunks = {f.name: f for f in module.functions if f.name in idioms}
+    for name, function in chunks.items():
+        function.name = idioms[name]
+    yield
+    # A pass may have replaced a function, so they are looked up anew.
+    names = {idioms[name]: name for name in chunks}
+    for function in module.functions:
+        function.name = names.get(function.name, function.name)
 
 
 def optimized(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
@@ -76,7 +97,8 @@ def optimized(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
     manager = passes.getModulePassManager()
-    manager.run(module, passes)
+    with _without_loop_idioms(module):
+        manager.run(module, passes)
     # llvmlite never frees a pass manager, which holds 50 KB: a base class hides the method for it.
     with contextlib.suppress(AttributeError):
         binding.newpassmanagers.NewPassManager._dispose(manager)
