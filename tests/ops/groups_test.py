@@ -63,10 +63,22 @@ class GroupTest(parameterized.TestCase):
         x = np.float32([[1, 1, -0.0, 0.0, np.nan, 2, -np.inf, -np.inf]])
         with on(backend):
             y, gradient = vjp(lambda x: pr.group_max(x, 2), np.ones((1, 8)), x)
-            wrapped, counted = pr.group_sum(np.int8([100, 100]), 2), pr.group_sum(x > 0, 4)
+            summed, counted = pr.group_sum(np.int8([100, 100]), 2), pr.group_sum(x > 0, 4)
         assert_close(y, [[1, 1, 0, 0, np.nan, np.nan, -np.inf, -np.inf]])
         self.assertEqual(gradient[0, :4].tolist(), [1, 1, 1, 1])
-        self.assertEqual((wrapped.tolist(), counted.tolist()), ([-56] * 2, [[2] * 4 + [1] * 4]))
+        self.assertEqual((summed.tolist(), counted.tolist()), ([200] * 2, [[2] * 4 + [1] * 4]))
+
+    @parameterized.parameters(
+        in_turn(backend=BACKENDS, dtype=["int8", "uint8", "int16", "uint16", "int4"])
+    )
+    def test_sums_of_narrow_integers_are_promoted(self, backend, dtype):
+        top = int(jnp.iinfo(dtype).max)
+        x = np.full((2, 64), top, jnp.dtype(dtype))
+        with on(backend):
+            results = pr.group_sum(x, 32), pr.fuse(lambda x: pr.group_sum(x, 32))(x)
+        for y in results:
+            assert_same_bits(y, np.full(x.shape, 32 * top, "u4" if "u" in dtype else "i4"))
+        self.assertEqual(jax.eval_shape(lambda x: pr.group_max(x, 32), x).dtype, x.dtype)
 
     def test_a_pick_sees_the_whole_group(self):
         x, at = normal(0, 2, 8), np.int32([[1], [6]])
@@ -211,9 +223,42 @@ class QuantizeTest(parameterized.TestCase):
             lambda x: pr.quantize(x, E4M3)[0].astype("f4"),
             lambda x: pr.quantize(x, "int8", group_size=4)[1],
             lambda w: scaled(x, w[0, 0]),
+            pr.fuse(lambda x: x * pr.quantize(x, "int8")[1]),
         ):
-            with self.assertRaisesRegex(TypeError, "quantize has no derivative.*jax.custom_vjp"):
-                jax.grad(lambda x, fn=fn: fn(x).sum())(x)
+            backward = jax.grad(lambda x, fn=fn: fn(x).sum())
+            forward = lambda x, fn=fn: jax.jvp(fn, (x,), (x,))  # noqa: E731
+            for derivative in (backward, forward, jax.jit(forward)):
+                with self.assertRaisesRegex(TypeError, "quantize has no derivative.*custom_vjp"):
+                    derivative(x)
+
+    @parameterized.parameters(
+        in_turn(
+            dtype=["int8", E4M3, E4M3], where=["outside", "fuse", "remat"], size=[None, None, 8]
+        )
+    )
+    def test_a_straight_through_estimator_trains(self, dtype, where, size):
+        def rounded(x):
+            values, scales = pr.quantize(x, dtype, group_size=size)
+            return x + lax.stop_gradient(values.astype("f4") * scales - x)
+
+        fn = {"outside": rounded, "fuse": pr.fuse(rounded), "remat": jax.checkpoint(rounded)}[where]
+        x, loss = normal(0, 3, 8), lambda x: jnp.square(fn(x)).sum() / 2
+        with on("llvm"):
+            assert_close(jax.grad(loss)(x), rounded(x))
+            assert_close(jax.jit(lambda x: jax.jvp(fn, (x,), (x,))[1])(x), x)
+            assert_close(jax.jit(jax.hessian(loss))(x).reshape(24, 24), np.eye(24))
+
+    @parameterized.parameters(BACKENDS)
+    def test_among_auxiliary_results(self, backend):
+        def both(x):
+            return x * x, pr.quantize(x, E4M3, group_size=2, scale_dtype=E8M0)
+
+        x = normal(0, 2, 8)
+        with on(backend):
+            for fn in (both, pr.fuse(both)):
+                _, pull, quantized = jax.vjp(fn, x, has_aux=True)
+                assert_close(pull(np.ones_like(x)), [2 * x])
+                assert_same_bits(quantized, both(x)[1])
 
     def test_beside_a_result_that_is_differentiated(self):
         x = normal(0, 2, 8)

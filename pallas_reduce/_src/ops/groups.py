@@ -14,8 +14,9 @@ from pallas_reduce._src.dtypes import FLOAT32, INT32
 from pallas_reduce._src.ir import float8, monoids
 from pallas_reduce._src.map_rows import map_rows, widen
 from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops import reducers
 from pallas_reduce._src.ops.rows import Row
-from pallas_reduce._src.program.groups import group, per_group, quantized_p
+from pallas_reduce._src.program.groups import group, per_group, quantized
 
 # What a group's largest magnitude becomes.
 _TOPS = {float8.E4M3: 448, float8.E5M2: 57344, np.dtype(np.int8): 127}
@@ -46,9 +47,9 @@ def _scale_and_inverse(largest: Array, top: int, dtype: np.dtype) -> tuple[Array
 
 
 def _quantize_row(
-    x: Row, *, dtype: np.dtype, size: int | None, scale_dtype: np.dtype
+    row: Row, *, dtype: np.dtype, size: int | None, scale_dtype: np.dtype
 ) -> tuple[Row, Array]:
-    x = quantized_p.bind(x).astype(FLOAT32)
+    x = lax.stop_gradient(row).astype(FLOAT32)
     # As integers, NaN is the largest magnitude of all, and a maximum is one instruction.
     magnitudes = _bits(x) & (_EXPONENT | _FRACTION)
     if size is None:
@@ -60,7 +61,7 @@ def _quantize_row(
     scaled = x * inverse
     values = scaled if dtypes.is_float(dtype) else _bits(scaled + _ROUNDER)
     scales = scale if size is None else per_group(scale, size)
-    return quantized_p.bind(values.astype(dtype)), quantized_p.bind(scales.astype(scale_dtype))
+    return quantized(values.astype(dtype), row), quantized(scales.astype(scale_dtype), row)
 
 
 def _check_size(name: str, argument: str, size: int, length: compat.Size) -> None:
@@ -107,7 +108,11 @@ def quantize(
 
     A scale is its group's largest magnitude over the dtype's largest value, and at least 2**-126.
     Values are rounded to nearest even. NaN or an infinity makes its own group's scale not finite.
-    It works inside `fuse`. It has no derivative: put `jax.custom_vjp` around the quantized product.
+    It works inside `fuse`.
+
+    It has no derivative, and raises if one is used: put `jax.custom_vjp` around the quantized
+    product. Its results may go into `stop_gradient`, or be auxiliary. Outside `jax.jit`, forward
+    mode computes every tangent, used or not, so there pass `stop_gradient(x)`.
 
     Args:
       dtype: `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, or `jnp.int8`, which runs from -127 to 127.
@@ -136,11 +141,11 @@ def _fold_groups(name: str, row: Array, *, monoid: monoids.Monoid, size: int) ->
     _check_size(name, "size", size, row.shape[axis])
     if dtypes.is_complex(row.dtype) and monoid is monoids.MAX:
         raise TypeError(f"{name}: row must be real, but has dtype {row.dtype}.")
-    is_bool = row.dtype == dtypes.BOOL
-    dtype = INT32 if is_bool and monoid is monoids.SUM else row.dtype
+    dtype = reducers.dtype_of_sum(row.dtype) if monoid is monoids.SUM else row.dtype
 
     def of_row(x: Row) -> Row:
-        return group(monoid, x.astype(INT32) if is_bool else widen(x), size).astype(dtype)
+        terms = widen(x.astype(INT32 if dtype == dtypes.BOOL else dtype))
+        return group(monoid, terms, size).astype(dtype)
 
     return map_rows(name, of_row, [row], (axis,))
 
@@ -149,6 +154,7 @@ def group_sum(row: ArrayLike, size: int) -> Array:
     """Gives each value the sum of its group: the row is cut into runs of `size` neighbours.
 
     It is meant for use inside `fuse`, where it costs no sweep. On an array it takes the last axis.
+    Integers and bools are promoted as in `jnp.sum`.
 
     >>> pr.group_sum(jnp.array([1.0, 2.0, 3.0, 4.0]), 2)
     Array([3., 3., 7., 7.], dtype=float32)
@@ -158,7 +164,7 @@ def group_sum(row: ArrayLike, size: int) -> Array:
 
 
 def group_max(row: ArrayLike, size: int) -> Array:
-    """Like `group_sum`, with the maximum. Values that tie for it share the gradient.
+    """Like `group_sum`, with the maximum, in the row's dtype. Values that tie share the gradient.
 
     >>> pr.group_max(jnp.array([1.0, 2.0, 4.0, 3.0]), 2)
     Array([2., 2., 4., 4.], dtype=float32)

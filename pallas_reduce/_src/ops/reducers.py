@@ -77,6 +77,11 @@ def _result_dtype(reducer: _Reducer, dtype: np.dtype, promote_integers: bool) ->
     return dtypes.INT32 if dtype == dtypes.BOOL else dtype
 
 
+def dtype_of_sum(dtype: np.dtype) -> np.dtype:
+    """The dtype that `jnp.sum` gives for values of `dtype`."""
+    return _result_dtype(_SUM, dtype, promote_integers=True)
+
+
 @operation
 def _reduce(
     name: str,

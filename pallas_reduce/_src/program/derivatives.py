@@ -147,7 +147,12 @@ def _push(closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values) -> l
         lambda *moving: jaxprs.call(closed, interleave(has_tangent, moving, fixed)),
         *those_where(has_tangent, xs),
     )
-    return [*results, *those_where(_are_inexact(closed), push(*dxs))]
+    # What is computed from the scales of `quantize`, group by group, has no derivative either.
+    tangents = [
+        groups.missing_tangent(dy) if form_of(dy) is Form.GROUPS else dy
+        for dy in those_where(_are_inexact(closed), push(*dxs))
+    ]
+    return [*results, *tangents]
 
 
 def _are_inexact(closed: compat.Jaxpr) -> list[bool]:
@@ -198,10 +203,7 @@ def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized
     """
     are_scales = [form_of(aval) is Form.GROUPS for aval in program.closed.out_avals]
     reusable = tuple(ok and not no for ok, no in zip(reusable, are_scales, strict=True))
-    parts = _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
-    if any(those_where(are_scales, parts.varies)):
-        groups.refuse_derivative()
-    return parts
+    return _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
 
 
 @_cached_on_program

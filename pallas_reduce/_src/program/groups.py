@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.ir.monoids import Monoid
 from pallas_reduce._src.program.fold import zero_tangent
@@ -53,16 +53,51 @@ def per_group(x: Array, size: int) -> Array:
     return per_group_p.bind(x, size=size) if size > 1 else x
 
 
-# The identity. It marks what goes into `quantize`, and what comes out.
+# The identity on its first operand. It marks a result of `quantize`, and takes the row that this
+# came from too. With `is_tangent`, it stands for a derivative that does not exist. That is an error
+# only if it is used, so `quantize` may stand behind `stop_gradient` or among auxiliary results.
 quantized_p = Primitive("quantized")
-quantized_p.def_abstract_eval(lambda x: x)
+quantized_p.def_abstract_eval(lambda y, *_, is_tangent: y)
 
 
-def refuse_derivative(*_: object) -> NoReturn:
+def quantized(y: Array, x: Array) -> Array:
+    """Marks `y` as a result of quantizing the row `x`."""
+    return quantized_p.bind(y, x, is_tangent=False)
+
+
+def missing_tangent(like: Array, *sources: Array) -> Array:
+    """A tangent with the type of `like` that raises where it is used. It depends on `sources`."""
+    return quantized_p.bind(like, *sources, is_tangent=True)
+
+
+def _refuse_derivative() -> NoReturn:
     raise TypeError(
         "quantize has no derivative: a gradient in 8 bits would underflow to zero. Put"
         " jax.custom_vjp around the quantized product, or pass jax.lax.stop_gradient(x)."
     )
 
 
-ad.primitive_jvps[quantized_p] = refuse_derivative
+def check_tangents(flat: compat.Jaxpr) -> None:
+    """Raises if a program that is about to run computes a missing tangent."""
+    if any(eqn.primitive is quantized_p and eqn.params["is_tangent"] for eqn in flat.jaxpr.eqns):
+        _refuse_derivative()
+
+
+def _quantized_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, is_tangent: bool
+) -> tuple[Array, Any]:
+    y = quantized_p.bind(*primals, is_tangent=is_tangent)
+    if not dtypes.is_inexact(y.dtype):
+        return y, zero_tangent(y)
+    moving = [t for t in tangents if not isinstance(t, ad.Zero)]
+    return y, missing_tangent(jnp.zeros(y.shape, y.dtype), *moving)
+
+
+def _quantized_transpose(cotangent: Any, *operands: Any, is_tangent: bool) -> list[None]:
+    if not isinstance(cotangent, ad.Zero):
+        _refuse_derivative()
+    return [None] * len(operands)
+
+
+ad.primitive_jvps[quantized_p] = _quantized_jvp
+ad.primitive_transposes[quantized_p] = _quantized_transpose

@@ -15,7 +15,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.ir import strictness
 from pallas_reduce._src.ir.graph import Graph, Strictness
 from pallas_reduce._src.ir.parts import Packing
-from pallas_reduce._src.program import tracing
+from pallas_reduce._src.program import groups, tracing
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.to_graph import Translated, to_graph
 
@@ -56,6 +56,8 @@ class Program:
     @functools.cached_property
     def flattened(self) -> Translated:
         flat = tracing.inline(self.closed, self.name, self.length, with_rules=False)
+        if not self.tangents:  # A whole JVP never runs.
+            groups.check_tangents(flat)
         found = to_graph(self.name, flat, self.length)
         graph = dataclasses.replace(found.graph, is_backward=self.is_backward)
         return dataclasses.replace(found, graph=self._with_strictness(graph, found.packing))
