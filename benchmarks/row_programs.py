@@ -80,7 +80,7 @@ def plain_rotary(x: Array, weight: Array, cos: Array, sin: Array) -> Array:
 
 @pr.fuse
 def rotary(x: Array, weight: Array, cos: Array, sin: Array) -> Array:
-    return _rotated(pr.rms_norm(x, weight), cos, sin)
+    return _rotated(pr.rms_norm(x, weight), cos, sin).astype(x.dtype)
 
 
 def _plain_quantize(y: Array, dtype: Any, size: int | None) -> tuple[Array, Array]:

@@ -1,7 +1,5 @@
 """A user's own functions of a row."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +12,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     default_promotion,
+    f64,
     in_float64,
     in_turn,
     normal,
@@ -34,6 +33,10 @@ FUNCTIONS = {
     "powers": lambda x, w: (1 + x * x) ** 0.3 + jnp.expm1(w) * x**-2 / 1e4 + jnp.log1p(x**2),
     "waves": lambda x, w: jnp.sin(x) * jnp.cos(w) + jnp.round(x * 2) + jnp.floor(w) * jnp.sign(x),
 }
+
+
+def dtypes_of(results):
+    return [y.dtype.name for y in jax.tree.leaves(results)]
 
 
 class FuseTest(parameterized.TestCase):
@@ -135,12 +138,61 @@ class FuseTest(parameterized.TestCase):
         straight_through.defjvp(lambda xs, dxs: (straight_through(*xs), dxs[0] * W))
         assert_close(vjp(pr.fuse(straight_through), G, X), (X.round(), G * W))
 
-    def test_dtypes(self):
-        x, seen = X.astype(jnp.bfloat16), []
-        fused = pr.fuse(lambda c, i, x, w: seen.append(x.dtype) or x * w * c + i)
-        self.assertEqual(fused(2.0, 1, x, W).dtype, jnp.bfloat16)
-        self.assertEqual(seen, [jnp.float32])
+    def test_narrow_rows_are_computed_in_float32_and_rounded_once(self):
+        x = X.astype(jnp.bfloat16)
+        fused = pr.fuse(lambda c, i, x: (x * c + i) - i)
+        assert_same_bits(fused(2.0, 64, x), x * x.dtype.type(2))
         self.assertEqual(pr.fuse(jnp.sum, out_dtype="float32")(x).dtype, jnp.float32)
+
+    @parameterized.parameters("bfloat16", "float16", "float32")
+    def test_results_have_the_dtypes_of_the_plain_function(self, dtype):
+        def fn(x, w, h, label):
+            stream = x + w
+            rows = x * 2, stream, stream.astype(x.dtype), x.astype("float32"), x * h, h, label / 2
+            scalars = x.sum(), pr.cross_entropy(x, label), pr.logsumexp(x), x.argmax()
+            return rows, scalars, pr.rms_norm(x, w), pr.top_k(x, 2), x.astype("float8_e5m2")
+
+        operands = dict(x=X.astype(dtype), w=W, h=W.astype(jnp.bfloat16), label=np.int32(3))
+        plain = jax.eval_shape(fn, **operands | {"x": operands["x"][0]})
+        by_position = jax.eval_shape(pr.fuse(fn), *operands.values())
+        by_name = jax.eval_shape(pr.fuse(fn), **operands)
+        for got in (by_position, by_name):
+            self.assertEqual(dtypes_of(got), dtypes_of(plain))
+
+    def test_a_float32_stream_and_a_loss_are_not_rounded(self):
+        h, labels = X.astype(jnp.bfloat16), np.arange(3)
+        fused = pr.fuse(lambda h, stream, label: (h + stream, pr.cross_entropy(h, label)))
+        loss = np.log(np.exp(f64(h)).sum(-1)) - f64(h)[labels, labels]
+        assert_close(fused(h, G * 100, labels[:, None]), (f64(h) + G * 100, loss))
+
+    @parameterized.product(
+        dtype=["int8", "float8_e4m3fn"], scale_dtype=["float8_e8m0fnu", "float32"]
+    )
+    def test_dequantizing_gives_float32(self, dtype, scale_dtype):
+        values, scales = pr.quantize(X * 1000, dtype, scale_dtype=scale_dtype)
+        got = pr.fuse(lambda q, s: q * s)(values, scales)
+        self.assertEqual(got.dtype, jnp.float32)
+        assert_close(got, f64(values) * f64(scales))
+
+    def test_only_a_cast_gives_8_bits(self):
+        def unasked(q):
+            return q, q * 2, q.sum(), q.mean(), jnp.var(q), pr.softmax(q), pr.rms_norm(q)
+
+        def asked(q):
+            y = q.astype("float32") / 2
+            inner = jax.jit(lambda y: y.astype(q.dtype))
+            casts = y.astype(q.dtype), jnp.asarray(y, q.dtype), lax.convert_element_type(y, q.dtype)
+            return *casts, inner(y), y.max().astype(q.dtype), y.astype("float8_e4m3fn")
+
+        q = X.astype(jnp.float8_e4m3fn)
+        self.assertEqual(dtypes_of(jax.eval_shape(pr.fuse(unasked), q)), ["float32"] * 7)
+        self.assertEqual(dtypes_of(jax.eval_shape(pr.fuse(asked), q)), ["float8_e4m3fn"] * 6)
+
+    def test_only_the_results_whose_promotion_fails_are_float32(self):
+        q, x = X.astype(jnp.float8_e4m3fn), X.astype(jnp.bfloat16)
+        mixed = pr.fuse(lambda q, x: (q * x, x * 2, (q * x).astype(x.dtype)))
+        self.assertEqual(dtypes_of(mixed(q, x)), ["float32", "bfloat16", "bfloat16"])
+        self.assertEqual(pr.fuse(lax.mul)(x, G).dtype, jnp.float32)
 
     def test_a_dtype_for_each_result(self):
         def fn(x):
@@ -152,25 +204,6 @@ class FuseTest(parameterized.TestCase):
         self.assertEqual(jax.tree.map(lambda y: y.dtype.name, got), names)
         pair = pr.fuse(lambda x: (x.sum(), x), out_dtype=("float16", None), total=True)
         self.assertEqual([y.dtype for y in pair(X.astype(jnp.bfloat16))], ["float16", "float32"])
-
-    def test_rounding_a_float32_loss_warns_once(self):
-        x, labels = X.astype(jnp.bfloat16), np.zeros((3, 1), "i4")
-        loss = pr.fuse(lambda x, label: pr.cross_entropy(x, label))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            results = [loss(x, labels), loss(x[:2], labels[:2]), jax.jit(loss)(x, labels)]
-        self.assertEqual([y.dtype for y in results], [jnp.bfloat16] * 3)
-        (warning,) = caught
-        self.assertIn("out_dtype", str(warning.message))
-        self.assertEqual(warning.filename, __file__)
-
-    def test_other_roundings_do_not_warn(self):
-        x, label = X.astype(jnp.bfloat16), np.int32(0)
-        with warnings.catch_warnings(action="error"):
-            for fn in (jnp.sum, pr.softmax, pr.logsumexp, jnp.argmax):
-                pr.fuse(fn)(x)
-            pr.fuse(pr.cross_entropy)(X, label)
-            for dtype in ("float32", "bfloat16"):
-                self.assertEqual(pr.fuse(pr.cross_entropy, out_dtype=dtype)(x, label).dtype, dtype)
 
     @parameterized.parameters(BACKENDS)
     def test_a_dot_of_bools(self, backend):

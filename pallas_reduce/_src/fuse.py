@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -16,51 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_reduce._src import arguments, compat, config, dtypes
+from pallas_reduce._src import arguments, compat, config, dtypes, result_dtypes
 from pallas_reduce._src.arguments import Axis, AxisName, Operand
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.map_logits import has_logits, map_logits
 from pallas_reduce._src.map_rows import map_rows, widen
 from pallas_reduce._src.program.fold import is_row
-from pallas_reduce._src.program.jaxprs import negate, those_where
-
-# One dtype for all float results, or a tree like theirs, in which None keeps a result's dtype.
-OutDtype = DTypeLike | Sequence[Any] | dict[Any, Any] | None
-
-
-def _default_dtype(operands: Sequence[Operand]) -> np.dtype | None:
-    """That of the first `Logits`, or else of the first array of floats."""
-    logits = (x for x in operands if isinstance(x, Logits))
-    floats = (x for x in operands if dtypes.is_float(x.dtype) and not jax.typeof(x).weak_type)
-    return next((x.dtype for x in itertools.chain(logits, floats)), None)
-
-
-def _is_one_dtype(entry: object) -> bool:
-    return not isinstance(entry, tuple | list | dict)
-
-
-def _check_out_dtype(out_dtype: OutDtype) -> None:
-    for entry in jax.tree.leaves(out_dtype, is_leaf=_is_one_dtype):
-        if entry is not None and not dtypes.is_float(jnp.dtype(entry)):
-            raise ValueError(
-                f"fuse: out_dtype must be a float dtype, but is {jnp.dtype(entry)}. In a tuple or"
-                " a dict, None keeps a result's own dtype."
-            )
-
-
-def _for_each_result(name: str, out_dtype: OutDtype, results: Any) -> list[DTypeLike | None]:
-    """An entry stands for all the results under it."""
-    tree: Any
-    entries, tree = jax.tree.flatten(out_dtype, is_leaf=_is_one_dtype)
-    try:
-        branches = tree.flatten_up_to(results)
-    except ValueError:
-        raise ValueError(
-            f"{name}: out_dtype has the structure {tree}, which does not match that of the results,"
-            f" {jax.tree.structure(results)}."
-        ) from None
-    pairs = zip(entries, branches, strict=True)
-    return [entry for entry, branch in pairs for _ in jax.tree.leaves(branch)]
+from pallas_reduce._src.result_dtypes import OutDtype
 
 
 def _rounded(y: Array, dtype: DTypeLike | None) -> Array:
@@ -72,29 +32,9 @@ def _with_first(tree: Any, first: Array) -> Any:
     return jax.tree.unflatten(structure, [first, *leaves[1:]])
 
 
-def _asks_for_a_wide_scalar(
-    fn: Callable[..., Any], rows: Sequence[compat.Aval], results: Any, is_rounded: Sequence[bool]
-) -> bool:
-    """Whether `fn` gives a float32 scalar even for 16-bit rows. A loss does; a sum does not."""
-
-    def is_wide_scalar(y: compat.Aval) -> bool:
-        is_wide = dtypes.is_float(y.dtype) and y.dtype.itemsize >= 4 and not y.weak_type
-        return is_wide and not is_row(y)
-
-    if not any(
-        is_wide_scalar(jax.typeof(y)) for y in those_where(is_rounded, jax.tree.leaves(results))
-    ):
-        return False
-    try:
-        narrow = jax.eval_shape(lambda *xs: fn(*xs), *rows)
-    except Exception:  # It only has to work on widened rows, and this is only for a warning.
-        return False
-    return any(map(is_wide_scalar, those_where(is_rounded, jax.tree.leaves(narrow))))
-
-
 @dataclasses.dataclass
 class _Fused:
-    """A row function with `fuse`'s options, and what tracing it has shown."""
+    """A row function with `fuse`'s options."""
 
     fn: Callable[..., Any]
     axis: Axis
@@ -102,8 +42,6 @@ class _Fused:
     out_dtype: OutDtype
     axis_name: AxisName
     total: bool
-    rounds_a_loss: bool = False
-    has_warned: bool = False
 
     @property
     def name(self) -> str:
@@ -137,9 +75,6 @@ class _Fused:
     def trace(self, backend: str, /, *args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=lambda x: isinstance(x, Logits))
         operands = self._operands(leaves)
-        is_default = self.out_dtype is None
-        default = _default_dtype(operands) if is_default else None
-        may_warn = not self.total and default is not None and default.itemsize < 4
         seen: list[compat.Aval] = []
 
         def apply(*rows: Array) -> Any:
@@ -147,15 +82,17 @@ class _Fused:
             return self.fn(*row_args, **row_kwargs)
 
         def of_row(*rows: Array) -> Any:
-            seen.extend(map(jax.typeof, rows))
+            pairs = zip(rows, operands, strict=True)
+            seen.extend(jax.typeof(row).update(dtype=x.dtype) for row, x in pairs)
             return apply(*map(widen, rows))
 
         def finish(results: Any, quantized: list[bool]) -> Any:
-            if may_warn and not self.rounds_a_loss:
-                is_rounded = negate(quantized)
-                self.rounds_a_loss = _asks_for_a_wide_scalar(apply, seen, results, is_rounded)
-            wanted = _for_each_result(self.name, default if is_default else self.out_dtype, results)
             leaves, structure = jax.tree.flatten(results)
+            wanted: Sequence[DTypeLike | None]
+            if self.out_dtype is None:
+                wanted = result_dtypes.of_plain_function(apply, seen, len(leaves))
+            else:
+                wanted = result_dtypes.requested(self.name, self.out_dtype, results)
             each = zip(leaves, wanted, quantized, strict=True)
             stored = jax.tree.unflatten(
                 structure, [y if keeps else _rounded(y, t) for y, t, keeps in each]
@@ -179,7 +116,7 @@ class _Fused:
         if not self.total:
             return results
         total = jax.tree.leaves(results)[0].sum()
-        dtype = _for_each_result(self.name, self.out_dtype, results)[0]
+        dtype = result_dtypes.requested(self.name, self.out_dtype, results)[0]
         return _with_first(lax.stop_gradient(results), _rounded(total, dtype))
 
 
@@ -219,18 +156,19 @@ def fuse(
 
     The function is written in jax.numpy, with elementwise operations, reductions, equal parts of
     the row, and `jax.random`. Operands broadcast as in NumPy. One that varies along `axis` arrives
-    as a 1-D row, and any other as a scalar. Narrow floats arrive as float32. Like a jitted
-    function, it is traced once per shape. Any operand may be `Logits`; the results must then be
-    scalars or stacks of them, and are float32.
+    as a 1-D row, and any other as a scalar. Narrow floats arrive as float32, and each result is
+    rounded once. Like a jitted function, it is traced for each shape, and with narrow floats once
+    more, to find the results' dtypes. Any operand may be `Logits`, which is a float32 row; the
+    results must then be scalars or stacks of them.
 
     Args:
       fn: maps rows and scalars to a row, a scalar, or any pytree of them.
       axis: the axes that make up a row, flattened in row-major order. None means all of them.
       keepdims: whether scalar results keep those axes, with size 1.
-      out_dtype: what float results are rounded to. The default is the first float operand's dtype,
-        with one warning if that rounds a float32 scalar, such as a loss. A tuple or a dict gives a
-        dtype for each result, and None in it keeps that result's own. The results of `quantize`
-        always keep theirs.
+      out_dtype: what float results are rounded to. By default each has the dtype that `fn` itself
+        gives it for the operands' dtypes. It is float32 where JAX cannot promote those, or gives an
+        8-bit float without a cast or `quantize`. A tuple or a dict gives a dtype for each result,
+        and None in it leaves that result unrounded. The results of `quantize` always keep theirs.
       axis_name: inside `shard_map`, the mesh axes that the first reduced axis is sharded over.
       total: whether to sum the first result over all rows, in at least float32. The other results
         then have no gradient. With `Logits`, training takes three matrix products in place of four,
@@ -247,7 +185,7 @@ def fuse(
         return functools.partial(fuse, **options, total=total)
     if not callable(fn):
         raise TypeError(f"fuse: fn must be a function, but is a {type(fn).__name__}.")
-    _check_out_dtype(out_dtype)
+    result_dtypes.check(out_dtype)
     fused = _Fused(
         fn, arguments.static_axis("fuse", axis), keepdims, out_dtype, axis_name, bool(total)
     )
@@ -260,15 +198,6 @@ def fuse(
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, list) for x in (*args, *kwargs.values())):
             raise TypeError(f"{fused.name}: an operand is a list. Convert it with jnp.asarray.")
-        results = compiled(config.current_backend(), *args, **kwargs)
-        if fused.rounds_a_loss and not fused.has_warned:
-            fused.has_warned = True
-            warnings.warn(
-                f"{fused.name}: a float32 scalar, such as a loss, is rounded to the dtype of the"
-                " first float operand. Pass out_dtype=jnp.float32 to pr.fuse to keep it, or pass"
-                " that operand's dtype to round it without this warning.",
-                stacklevel=2,
-            )
-        return results
+        return compiled(config.current_backend(), *args, **kwargs)
 
     return call

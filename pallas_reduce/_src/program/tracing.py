@@ -239,20 +239,31 @@ def inline(
 
 def is_quantized(closed: compat.Jaxpr, atom: compat.Atom) -> bool:
     """Whether a value of a jaxpr is a result of `quantize`, perhaps passed through calls."""
-    return _source_of(closed, atom) is None
+    return comes_from(closed, atom, lambda eqn: eqn.primitive.name == "quantized")
 
 
-def _source_of(closed: compat.Jaxpr, atom: compat.Atom) -> compat.Atom | None:
-    """The first value that this one is a relabelling of, or None if that is from `quantize`."""
+def comes_from(
+    closed: compat.Jaxpr, atom: compat.Atom, is_wanted: Callable[[compat.Equation], bool]
+) -> bool:
+    """Whether a value is the result of such an equation, perhaps passed through calls."""
+    return source_of(closed, atom, is_wanted) is None
+
+
+def source_of(
+    closed: compat.Jaxpr,
+    atom: compat.Atom,
+    stops: Callable[[compat.Equation], bool] = lambda _: False,
+) -> compat.Atom | None:
+    """The first value that this one is a relabelling of, or None if an equation `stops` the way."""
     for eqn in reversed(closed.jaxpr.eqns):
         if not any(atom is v for v in eqn.outvars):
             continue
-        if eqn.primitive.name == "quantized":
+        if stops(eqn):
             return None
         if eqn.primitive.name in RELABELS:
             atom = eqn.invars[0]
         elif inner := _callee(eqn):
-            source = _source_of(inner, inner.jaxpr.outvars[eqn.outvars.index(atom)])
+            source = source_of(inner, inner.jaxpr.outvars[eqn.outvars.index(atom)], stops)
             if source is None:
                 return None
             passed = zip(inner.jaxpr.invars, eqn.invars, strict=False)
