@@ -25,7 +25,7 @@ Mask = tuple[bool, ...]
 Values = Sequence[Any]
 
 
-def _cached_on_program(derive: Callable[..., T]) -> Callable[..., T]:
+def cached_on_program(derive: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(derive)
     def cached(program: Program, *masks: Mask) -> T:
         key = derive, masks
@@ -74,7 +74,7 @@ def _with_rule_of(eqn: compat.Equation, values: list[Any], args: list[Any]) -> l
     return given(values, args)
 
 
-def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
+def with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
     """Brings the folds out of `custom_jvp` calls, such as softmax's, so that they can be saved.
 
     The backward pass would otherwise sum again, in another order, and get another row.
@@ -86,7 +86,7 @@ def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
                 lambda *xs, e=eqn: compat.rebind(e, xs), [v.aval for v in eqn.invars]
             )
             body = tracing.inline(call, program.name, program.length, with_rules=False)
-            if any(map(_is_fold, body.jaxpr.eqns)):
+            if any(map(is_fold, body.jaxpr.eqns)):
                 bodies[id(eqn)] = body
 
     def apply(eqn: compat.Equation, args: list[Any]) -> list[Any]:
@@ -99,7 +99,7 @@ def _with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
     return tracing.trace(lambda *args: jaxprs.call(jvp, args, apply), jvp.in_avals)
 
 
-def _is_fold(eqn: compat.Equation) -> bool:
+def is_fold(eqn: compat.Equation) -> bool:
     return eqn.primitive.name in ("fold", "reduce_sum", "cutoff", "largest")
 
 
@@ -195,7 +195,7 @@ def _push_by_gradients(
     return [*results, *tangents]
 
 
-@_cached_on_program
+@cached_on_program
 def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized:
     """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
 
@@ -206,7 +206,7 @@ def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized
     return _split(program, _push, has_tangent, reusable, (False,) * len(has_tangent))
 
 
-@_cached_on_program
+@cached_on_program
 def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> Linearized:
     """Like `linearize`, where the `unsteady` operands are computed again for the linear part.
 
@@ -219,7 +219,7 @@ def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> 
     return _split(program, push, has_tangent, (False,) * len(closed.out_avals), unsteady)
 
 
-@_cached_on_program
+@cached_on_program
 def with_gradient(program: Program, has_tangent: Mask) -> tuple[Program, Mask]:
     """The results and then the gradient of the first, and the operands that the gradient is for."""
     closed = program.closed
@@ -250,7 +250,7 @@ def _split(
         return push(closed, has_tangent, args[:arity], args[arity:])
 
     jvp = _traced(program, both, [*closed.in_avals, *those_where(has_tangent, closed.in_avals)])
-    jvp = _with_visible_folds(program, jvp)
+    jvp = with_visible_folds(program, jvp)
     xs = jvp.jaxpr.invars[:arity]
     dxs = jvp.jaxpr.invars[arity:]
     ys = jvp.jaxpr.outvars[:count]
@@ -259,7 +259,7 @@ def _split(
     moves = [not isinstance(dy, Literal) and dy in tangents for dy in dys]
     dys = those_where(moves, dys)
 
-    folded = [v for eqn in jvp.jaxpr.eqns if _is_fold(eqn) for v in eqn.outvars]
+    folded = [v for eqn in jvp.jaxpr.eqns if is_fold(eqn) for v in eqn.outvars]
     savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents
     scalars = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
@@ -287,7 +287,7 @@ def _split(
     )
 
 
-@_cached_on_program
+@cached_on_program
 def transpose(program: Program, linear: Mask, has_cotangent: Mask) -> Program:
     """Maps the operands that are not `linear`, and the results' cotangents, to cotangents."""
     closed = program.closed
@@ -310,7 +310,7 @@ def transpose(program: Program, linear: Mask, has_cotangent: Mask) -> Program:
     return dataclasses.replace(program, name=name, closed=pulled, is_backward=True)
 
 
-@_cached_on_program
+@cached_on_program
 def prune(program: Program, used: Mask) -> tuple[Program, Mask]:
     """The program for the `used` results alone, and which operands it still needs."""
     jaxpr = program.closed.jaxpr
