@@ -2,6 +2,7 @@
 
 import base64
 import concurrent.futures
+import json
 import linecache
 import pathlib
 import pickle
@@ -18,7 +19,7 @@ from jax.experimental import serialize_executable
 import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm import runtime
 from pallas_reduce._src.backends.llvm.runtime import registry
-from tests.helpers import assert_close, assert_same_bits, f64, normal, on, python
+from tests.helpers import ROOT, assert_close, assert_same_bits, f64, normal, on, python
 
 _LOAD = """
 import pickle, sys, jax, pallas_reduce as pr
@@ -31,13 +32,14 @@ pickle.dump(jax.device_get(results), open(sys.argv[1], "wb"))
 """
 _MANY_KERNELS = """
 import ctypes, gc, os, jax, numpy as np, pallas_reduce as pr
-for lengths in (range(100, 110), range(110, 170)):
-    for length in lengths:
+for first in range(100, 170, 10):
+    for length in range(first, first + 10):
         with pr.use_backend("llvm"):
             pr.softmax(np.ones((2, length), "f4"))
         jax.clear_caches()
     gc.collect(), ctypes.CDLL(None).malloc_trim(0)
-    print(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+    resident, of_files = map(int, open("/proc/self/statm").read().split()[1:3])
+    print((resident - of_files) * os.sysconf("SC_PAGE_SIZE"), len(list(open("/proc/self/maps"))))
 """
 
 
@@ -63,6 +65,16 @@ class RegistryTest(parameterized.TestCase):
         python("-c", _LOAD, path)
         assert_same_bits(pickle.loads(path.read_bytes()), compiled(*args))
 
+    def test_a_call_that_an_earlier_release_saved_still_runs(self):
+        """A saved executable suits one jaxlib only, so the file holds just the call in it."""
+        saved = json.loads((ROOT / "tests/data/cpu_call_0993e5e.json").read_text())
+        x, sizes = normal(0, 300, 500), np.int64(saved["sizes"]).view("i4")
+        results = ((300, 1), "f4"), ((saved["scratch_bytes"],), "u1")
+        pr.register_kernels()
+        call = jax.ffi.ffi_call(saved["target"], [jax.ShapeDtypeStruct(*y) for y in results])
+        total, _ = call(sizes, x, code=saved["code"], key=np.int64(saved["key"]))
+        assert_close(total, f64(x).sum(-1, keepdims=True), atol=1e-4)
+
     @parameterized.parameters(
         (dict(code="?", key=np.int64(1)), "cannot load a kernel"),
         (dict(code=encoded(b"other"), key=np.int64(2)), "does not match its hash"),
@@ -82,9 +94,20 @@ class RegistryTest(parameterized.TestCase):
         ):
             pr.register_kernels()
 
-    def test_a_kernel_keeps_little_memory(self):
-        early, late = map(int, python("-c", _MANY_KERNELS).split())
-        self.assertLess((late - early) / 60, 0.2e6)
+    def test_a_kernel_keeps_little_memory_and_no_mapping_of_its_own(self):
+        # The first two rounds also fill the allocators' pools.
+        _, early, *_, late = np.int64(python("-c", _MANY_KERNELS).split()).reshape(7, 2)
+        memory, mappings = (late - early) / 50
+        self.assertLess(memory, 40e3)
+        self.assertLess(mappings, 0.5)
+
+    def test_one_kernel_too_many_is_refused_and_the_others_still_run(self):
+        center(3001)
+        with mock.patch.object(registry, "MOST_KERNELS", len(registry._entries)):
+            with self.assertRaisesRegex(RuntimeError, "the most that it can keep.*use_backend"):
+                center(3002)
+            center(3001)
+        center(3002)
 
     @parameterized.parameters("registry", "compiler")
     def test_an_interrupt_at_any_line_leaves_the_call_usable(self, module):

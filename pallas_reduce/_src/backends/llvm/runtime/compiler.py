@@ -16,7 +16,7 @@ from pallas_reduce._src.backends.llvm.emitter import avx512
 from pallas_reduce._src.backends.llvm.emitter.chunk import define_chunk
 from pallas_reduce._src.backends.llvm.emitter.vectors import Builder, Value
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
-from pallas_reduce._src.backends.llvm.runtime import handler, residency
+from pallas_reduce._src.backends.llvm.runtime import handler, packing, residency
 
 _serial = itertools.count()
 # The functions that hold a kernel's loops.
@@ -126,6 +126,7 @@ def load(text: str) -> int:
     module = optimized(text, machine)
     symbol = f"pallas_reduce_{next(_serial)}"
     module.get_function(handler.NAME).name = symbol
-    engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
+    code = packing.with_constants_as_code(machine.emit_object(module))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)

@@ -16,6 +16,7 @@ import functools
 import hashlib
 import threading
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,10 +47,14 @@ class _Entry(ctypes.Structure):
 
 
 # A hash table that native code reads with no lock. It only grows, and a new entry is complete
-# before one store of a pointer makes it visible.
+# before one store of a pointer makes it visible. That store releases, and a reader's load acquires,
+# since Arm would otherwise let a reader see the pointer before the entry.
 _BUCKETS = (ctypes.c_void_p * 1024)()
 _entries: dict[int, _Entry] = {}
 _LOCK = threading.RLock()
+# Code is never freed. Even if no two kernels' mappings could join, this many would leave Linux some
+# to spare, and running out of them ends the process.
+MOST_KERNELS = 50_000
 
 _NOT_LOADED = "pallas_reduce has not loaded this call's kernel."
 
@@ -69,12 +74,35 @@ def address_of(key: int) -> int | None:
     return None
 
 
+@functools.cache
+def _releasing_store() -> Callable[[int, int], None]:
+    """A native function of an address and a word to store there. Python has no such store."""
+    module = ir.Module()
+    function = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), [INDEX.as_pointer(), INDEX]), handler.NAME
+    )
+    b = Builder(function)
+    address, word = function.args
+    b.store_atomic(word, address, "release", align=8)
+    b.ret_void()
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(compiler.load(str(module)))
+
+
 def _load(key: int, text: bytes) -> None:
     with _LOCK:
-        if address_of(key) is None:
-            bucket = key % len(_BUCKETS)
-            _entries[key] = _Entry(key, compiler.load(text.decode()), _BUCKETS[bucket])
-            _BUCKETS[bucket] = ctypes.addressof(_entries[key])
+        if address_of(key) is not None:
+            return
+        if len(_entries) >= MOST_KERNELS:
+            raise RuntimeError(
+                f"pallas_reduce: this process has compiled {MOST_KERNELS:,} CPU kernels, which is"
+                " the most that it can keep. Each row length, dtype and function has its own. Pad"
+                " rows to fewer lengths, pass changing numbers as arrays, or make further calls"
+                " under pr.use_backend('xla')."
+            )
+        bucket = key % len(_BUCKETS)
+        _entries[key] = _Entry(key, compiler.load(text.decode()), _BUCKETS[bucket])
+        head = ctypes.addressof(_BUCKETS) + bucket * ctypes.sizeof(ctypes.c_void_p)
+        _releasing_store()(head, ctypes.addressof(_entries[key]))
 
 
 def attributes_of(kernel: CpuKernel) -> dict[str, str | np.int64]:
@@ -135,7 +163,8 @@ def _look_up(b: Builder, key: Value) -> Value:
     buckets = b.inttoptr(INDEX(ctypes.addressof(_BUCKETS)), POINTER)
     link = b.reserve(POINTER)
     found = b.reserve(POINTER)
-    b.store(b.load(b.at(buckets, b.urem(key, INDEX(len(_BUCKETS))), 8), typ=POINTER), link)
+    head = b.at(buckets, b.urem(key, INDEX(len(_BUCKETS))), 8)
+    b.store(b.load_atomic(head, "acquire", align=8, typ=POINTER), link)
     b.store(handler.NULL, found)
     search = b.append_basic_block()
     b.branch(search)
