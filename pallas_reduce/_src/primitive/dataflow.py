@@ -14,7 +14,7 @@ from pallas_reduce._src import compat
 
 _CALLS = frozenset(
     """checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2
-    shard_map""".split()
+    shard_map two_forms""".split()
 )
 _VIEWS = frozenset("broadcast_in_dim name pvary reshape squeeze stop_gradient".split())
 _CONTROL_FLOW = frozenset({"cond", "scan", "while"})

@@ -43,7 +43,7 @@ _ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum", "three
 # Compiling takes minutes from here on.
 _TOO_MANY_OPERATIONS = 50_000
 _OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
-_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "eval_jaxpr", "jit", "remat2"}
+_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "eval_jaxpr", "jit", "remat2", "two_forms"}
 
 
 def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:
