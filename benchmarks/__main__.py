@@ -100,7 +100,7 @@ def _static(args: argparse.Namespace) -> int:
 def _rehearse(args: argparse.Namespace) -> int:
     """Compiles as a run on a GPU does, which is most of that run's time."""
     from benchmarks import timed
-    from tools.ptx import offline
+    from tools.ptx import buffers, offline
 
     start = time.monotonic()
     cases = timed.gpu_cases()
@@ -113,7 +113,7 @@ def _rehearse(args: argparse.Namespace) -> int:
             if "mosaic_gpu" not in futures["ours"].result().as_text():
                 sys.exit(f"{case} has no kernel")
             for future in futures.values():
-                future.result()
+                buffers.check(future.result().as_text())
         print(f"[{time.monotonic() - start:3.0f} s] compiled {i}: {case}", flush=True)
     return 0
 

@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from absl.testing import parameterized
 from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import Primitive
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import mlir
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat
@@ -43,6 +46,29 @@ def in_a_loop(x):
         return lax.dynamic_update_slice_in_dim(y, pr.softmax(rows), i, 0)
 
     return lax.fori_loop(0, 9, body, x)
+
+
+def beside_an_equal_call(hide):
+    """JAX lowers equal calls once, and the first of these two is aligned."""
+    return lambda x, y: (pr.softmax(x), hide(lambda y: pr.softmax(y[1:]))(y))
+
+
+def as_a_primitive(fn):
+    """Only its lowering rule calls `fn`, as in another library."""
+    primitive = Primitive("foreign")
+    primitive.def_abstract_eval(lambda x: x.update(shape=(x.shape[0] - 1, *x.shape[1:])))
+    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=False))
+    return primitive.bind
+
+
+def as_a_solver(fn):
+    return lambda y: lax.custom_linear_solve(lambda x: x, y[:-1], lambda _, x: fn(y) + x)
+
+
+def unrolled(x, y):
+    """The second step's carry is the first one's slice."""
+    step = lambda carry, _: (y[1:], pr.softmax(carry))  # noqa: E731
+    return lax.scan(step, x, length=2, unroll=2)[1]
 
 
 ODD, LOGITS = bf16(1025, 1000), bf16(1024, 32000)
@@ -81,6 +107,22 @@ MISALIGNED = {
     ),
     "in a loop": (in_a_loop, ODD),
     "odd steps": (scanned(pr.softmax), bf16(5, 3, 1000)),
+    "inside custom_vmap": (beside_an_equal_call(sequential_vmap), bf16(1024, 1000), ODD),
+    "inside a solver": (beside_an_equal_call(as_a_solver), bf16(1024, 1000), ODD),
+    "inside a lowering rule": (beside_an_equal_call(as_a_primitive), bf16(1024, 1000), ODD),
+    "out of custom_vmap": (lambda x: pr.softmax(sequential_vmap(lambda x: x[1:])(x)), ODD),
+    "out of a lowering rule": (lambda x: pr.softmax(as_a_primitive(lambda x: x[1:])(x)), ODD),
+    "into custom_vmap": (
+        lambda y, x: sequential_vmap(lambda y, x: y.at[1:].set(x))(y, pr.softmax(x)),
+        ODD, bf16(1024, 1000),
+    ),
+    "through two casts": (lambda x: pr.softmax(x[1:].astype("float32").astype(x.dtype)), ODD),
+    "through a broadcast": (lambda x: pr.softmax(jnp.broadcast_to(x[1:], (2, 1024, 1000))[1]), ODD),
+    "an unrolled carry": (unrolled, bf16(1024, 1000), ODD),
+    "beside a head": (
+        lambda z, t, x, w, u: (pr.cross_entropy(z, t), pr.cross_entropy(pr.Logits(x, w), u[1:])),
+        bf16(64, 512), int32(64), bf16(64, 32), bf16(32, 512), int32(65),
+    ),
 }  # fmt: skip
 # In these, every slice starts on a boundary.
 ALIGNED = {
@@ -155,6 +197,14 @@ class AlignmentTest(parameterized.TestCase):
     def test_it_holds_if_the_whole_program_cannot_be_found(self):
         with mock.patch.object(compat, "program_being_lowered", return_value=None):
             self.assertEqual(misaligned_slices(compiled(*MISALIGNED["odd rows"])), [])
+
+    @parameterized.parameters((1024, False), (1023, True))
+    def test_a_product_that_may_be_merged_behind_an_odd_one_has_a_barrier(self, rows, is_odd):
+        def both(a, b, w):
+            return a @ w, pr.sum(b @ w, -1)
+
+        lowered = offline.lower_for(both, bf16(rows, 64), bf16(1024, 64), bf16(64, 1000))
+        self.assertEqual("optimization_barrier" in lowered.as_text(), is_odd)
 
     @parameterized.parameters(list(ALIGNED))
     def test_large_aligned_arrays_are_not_copied(self, name):

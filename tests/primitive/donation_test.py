@@ -124,6 +124,11 @@ class DonationTest(parameterized.TestCase):
             text = compiled_for(target, pr.softmax, [X], 0).as_text()
         self.assertNotRegex(text, "operand_aliasing")
 
+    def test_a_call_inside_an_unknown_jaxpr_overwrites_nothing(self):
+        hidden = jax.custom_batching.sequential_vmap(lambda y: pr.softmax(y))
+        program = compiled_for("cpu", lambda x, y: (pr.softmax(x), hidden(y)), [X, X], 0)
+        self.assertNotRegex(program.as_text(), "operand_aliasing")
+
     @parameterized.product(
         in_turn(fn=[jax.grad(loss), pr.softmax], length=[4096, 1_100_000, 50257]),
         backend=["llvm", "ptx"],

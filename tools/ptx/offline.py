@@ -24,7 +24,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from pallas_reduce._src.plan.hardware import GPUS
-from tools.ptx import machine_code
+from tools.ptx import buffers, machine_code
 from tools.ptx.emulator import Launch
 
 _DESCRIPTION = """
@@ -94,8 +94,11 @@ def with_the_wheels_tools() -> Iterator[None]:
 
 
 def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Every program is compiled here, so each is checked for the faults of `buffers.py`."""
     with with_the_wheels_tools():
-        return lowered.compile()
+        compiled = lowered.compile()
+    buffers.check(compiled.as_text())
+    return compiled
 
 
 def lower_for(

@@ -99,7 +99,10 @@ def planned(problem: Problem, target: Target, settings: Settings) -> Plan:
     """`settings` name a back end, as in a tuning file. Raises ValueError if they are invalid."""
     backend = BACKENDS[settings["backend"]]
     options = {name: value for name, value in settings.items() if name != "backend"}
-    return planning.make_plan(backend, problem.with_donated(target.donated), target.gpu, options)
+    problem = problem.with_donated(target.donated)
+    # A kernel with atomics would have its slices copied. A second launch gives the same bits.
+    allows_atomics = not target.reads_slices
+    return planning.make_plan(backend, problem, target.gpu, options, allows_atomics=allows_atomics)
 
 
 def _default(backend: Backend, problem: Problem, target: Target, reason: str) -> Choice:

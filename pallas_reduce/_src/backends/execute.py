@@ -62,7 +62,7 @@ def _launch(plan: Plan, launch: Launch, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _on_a_boundary(array: Array, value: Node | Output, target: Target) -> Array:
-    """The barrier makes XLA copy a slice, in place of handing a GPU kernel its address."""
+    """Makes XLA copy a slice that a GPU kernel may not use where it lies, by a barrier."""
     is_safe = target.platform == "cpu" or value in target.aligned
     return array if is_safe else lax.optimization_barrier(array)
 

@@ -46,7 +46,8 @@ def _with_own_parts(backend: Backend, problem: Problem) -> Problem:
 class _Planner:
     """Each method adds the launches for a request, and returns the arrays with its results."""
 
-    def __init__(self, operands: int) -> None:
+    def __init__(self, operands: int, *, allows_atomics: bool) -> None:
+        self.allows_atomics = allows_atomics
         self.launches: list[Launch] = []
         self.arrays = operands
 
@@ -70,7 +71,8 @@ class _Planner:
         return [_Array(x.number, y.shape) for x, y in zip(results, asked.results, strict=True)]
 
     def _split(self, backend: Backend, whole: Request, operands: Sequence[_Array]) -> list[_Array]:
-        is_atomic = backend.has_atomics and split.merges_in_any_order(whole.problem.graph)
+        has_atomics = backend.has_atomics and self.allows_atomics
+        is_atomic = has_atomics and split.merges_in_any_order(whole.problem.graph)
 
         def plan_phase(role: Role, problem: Problem, arrays: Sequence[_Array]) -> list[_Array]:
             settings = whole.settings if role is Role.PARTIAL else {}
@@ -97,10 +99,15 @@ class _Planner:
 
 
 def make_plan(
-    backend: Backend, problem: Problem, gpu: Gpu | None = None, settings: Settings | None = None
+    backend: Backend,
+    problem: Problem,
+    gpu: Gpu | None = None,
+    settings: Settings | None = None,
+    *,
+    allows_atomics: bool = True,
 ) -> Plan:
     """For a back end that can serve the problem. Raises ValueError for invalid settings."""
     operands = [_Array(i, x.shape) for i, x in enumerate(problem.operands)]
-    planner = _Planner(len(operands))
+    planner = _Planner(len(operands), allows_atomics=allows_atomics)
     results = planner.plan(backend, Request(problem, gpu, settings or {}), operands)
     return Plan(problem, tuple(planner.launches), tuple(y.number for y in results))

@@ -19,7 +19,9 @@ class Target:
       doubt: why the GPU is not known for sure.
       obstacle: why code that is fixed to the default GPU while lowering would abort the process.
       donated: the inputs whose memory a result should take.
-      aligned: the inputs and outputs that are sure to start on a 256-byte boundary.
+      aligned: the inputs and outputs that a GPU kernel may use even if they are slices. They are
+        sure to start on a 256-byte boundary, and no such output lies where an input does.
+      reads_slices: whether XLA is likely to hand the kernel an input as a slice.
     """
 
     platform: str
@@ -32,3 +34,4 @@ class Target:
     obstacle: str | None = None
     donated: frozenset[Node] = frozenset()
     aligned: frozenset[Node | Output] = frozenset()
+    reads_slices: bool = False

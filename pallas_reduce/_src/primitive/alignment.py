@@ -10,39 +10,24 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import jax
 from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.primitive.call import mesh_axes
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive import aliases
+from pallas_reduce._src.primitive.aliases import Aliases
+from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use, local_shape
 
 _BOUNDARY_BITS = 8 * 256
-# These write a buffer of their own.
-_FRESH = ("row_map", "dot_general")
-# XLA may turn a slice of their result into a slice of an operand, at another offset.
-_SHIFTING = ("concatenate", "pad", "stack")
-
-
-def _local_shape(aval: compat.Aval) -> tuple[int, ...]:
-    cuts = mesh_axes(compat.mesh_axes_of(aval.sharding.spec), aval.ndim)
-    devices = (math.prod(aval.sharding.mesh.shape[name] for name in names) for names in cuts)
-    return tuple(size // count for size, count in zip(aval.shape, devices, strict=True))
-
-
-def _bits(aval: compat.Aval) -> int:
-    """The size of one device's share, or 0 for what is not an array of numbers."""
-    if not compat.is_numeric_array(aval):
-        return 0
-    return math.prod(_local_shape(aval)) * dtypes.bits(aval.dtype)
 
 
 def _on_boundary(aval: compat.Aval, starts: Iterable[tuple[int, int]]) -> bool:
     """Whether each (dimension, index) lies at a boundary. An index of 1 stands for any index."""
     if not compat.is_numeric_array(aval):
         return False
-    shape = _local_shape(aval)
+    shape = local_shape(aval)
     width = dtypes.bits(aval.dtype)
     return all(i * math.prod(shape[d + 1 :]) * width % _BOUNDARY_BITS == 0 for d, i in starts)
 
@@ -80,55 +65,53 @@ def _writes_on_boundary(eqn: compat.Equation) -> bool:
     """False for an update that may start off a boundary of its target."""
     if eqn.primitive.name == "dynamic_update_slice":
         return _window_on_boundary(eqn.invars[0].aval, eqn.invars[1].aval, eqn.invars[2:])
-    if eqn.primitive.name == "scatter":
-        dims = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
-        return _on_boundary(eqn.invars[0].aval, [(d, 1) for d in dims])
-    # Arrays that are updated through references are not followed here.
-    return eqn.primitive.name != "swap"
+    dims = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return _on_boundary(eqn.invars[0].aval, [(d, 1) for d in dims])
 
 
-def _stays_a_loop(use: Use) -> bool:
-    """XLA passes whole buffers to a loop, but it inlines one of a single step."""
-    params = use.eqn.params
-    return use.name == "scan" and params["length"] > 1 and int(params["unroll"]) == 1
+def _is_odd(x: Buffer) -> bool:
+    """Whether an array that follows this one in memory starts off a boundary."""
+    return x.bits % _BOUNDARY_BITS != 0
 
 
-def _is_odd_step(outer: Buffer, inner: Buffer) -> bool:
-    """Whether a scan's steps are slices of `outer` that do not all start at a boundary."""
-    return _bits(outer.aval) > _bits(inner.aval) and _bits(inner.aval) % _BOUNDARY_BITS != 0
+def _behind_odd_products(uses: Sequence[Use]) -> Iterator[Buffer]:
+    """The products that XLA may merge with one whose result ends off a boundary.
+
+    It merges products that share an operand, and slices the one result. Operands are compared by
+    their size, since XLA may find two of them equal.
+    """
+    products = [use for use in uses if use.name == "dot_general"]
+    shared = {x.size for use in products if _is_odd(use.results[0]) for x in use.operands}
+    return (use.results[0] for use in products if any(x.size in shared for x in use.operands))
 
 
-def unaligned_sources(body: Body, found: set[Buffer]) -> None:
-    """Adds the buffers that may be slices off a boundary. `found` has the arguments that are."""
-    for use in body.uses:
-        # XLA removes `x * 1` and its like, so any result may be an operand of its size or larger.
-        largest = max((_bits(x.aval) for x in use.operands if x in found), default=-1)
-        for inner in use.bodies:
-            for outer, argument in zip(use.operands[::-1], inner.arguments[::-1], strict=False):
-                is_inlined = not _stays_a_loop(use) and largest >= _bits(argument.aval)
-                if is_inlined or _is_odd_step(outer, argument):
-                    found.add(argument)
-            unaligned_sources(inner, found)
-        if use.name in _FRESH or _stays_a_loop(use) or not use.operands:
+def _uses_a_reference(use: Use) -> bool:
+    """Arrays that are read or written through references are not followed here."""
+    return any(isinstance(x.aval, jax.ref.AbstractRef) for x in (*use.operands, *use.results))
+
+
+def unaligned_sources(body: Body, links: Aliases) -> set[Buffer]:
+    """The buffers that may be slices off a boundary."""
+    uses = list(body.all_uses())
+    found = set(_behind_odd_products(uses))
+    for use in uses:
+        found.update(step for _, step in aliases.steps_read(use) if _is_odd(step))
+        if use.bodies or not use.operands:
             continue
-        is_opaque = use.name in _SHIFTING or use.name == "get" or bool(use.bodies)
-        if is_opaque or not _reads_on_boundary(use.eqn):
+        is_unknown = use.is_opaque or _uses_a_reference(use)
+        if is_unknown or use.name in aliases.JOINS or not _reads_on_boundary(use.eqn):
             found.update(use.results)
-        found.update(y for y in use.results if largest >= _bits(y.aval))
+    return aliases.reach(found, links.later)
 
 
-def unaligned_targets(body: Body, found: set[Buffer]) -> None:
-    """Adds the buffers that may be written into a slice off a boundary."""
-    for use in reversed(body.uses):
-        sizes = {_bits(y.aval) for y in use.results if y in found}
-        for inner in use.bodies:
-            for outer, result in zip(use.results, inner.results, strict=False):
-                if _is_odd_step(outer, result) or (outer in found and not _stays_a_loop(use)):
-                    found.add(result)
-            unaligned_targets(inner, found)
-            if not _stays_a_loop(use):
-                sizes.update(_bits(x.aval) for x in inner.arguments if x in found)
-        if not _writes_on_boundary(use.eqn):
-            found.update(use.operands[1:])
-        if use.name not in _FRESH:
-            found.update(x for x in use.operands if _bits(x.aval) in sizes)
+def unaligned_targets(body: Body, links: Aliases) -> set[Buffer]:
+    """The buffers that may be written into a slice off a boundary."""
+    found: set[Buffer] = set()
+    for use in body.all_uses():
+        found.update(step for _, step in aliases.steps_written(use) if _is_odd(step))
+        if aliases.is_write(use):
+            if not _writes_on_boundary(use.eqn):
+                found.add(aliases.update_of(use))
+        elif not use.bodies and (use.is_opaque or _uses_a_reference(use)):
+            found.update(use.operands)
+    return aliases.reach(found, links.whole_earlier)

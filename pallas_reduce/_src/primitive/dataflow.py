@@ -6,11 +6,16 @@ Calls such as `jit` are inlined, and a reshape is the same buffer, as they are f
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
+import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from pallas_reduce._src import compat
+from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.primitive.call import mesh_axes
 
 _CALLS = frozenset(
     """checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2
@@ -18,6 +23,14 @@ _CALLS = frozenset(
 )
 _VIEWS = frozenset("broadcast_in_dim name pvary reshape squeeze stop_gradient".split())
 _CONTROL_FLOW = frozenset({"cond", "scan", "while"})
+_OUR_OWN = frozenset({"head", "row_map"})
+
+
+def local_shape(aval: compat.Aval) -> tuple[int, ...]:
+    """The shape of one device's share."""
+    cuts = mesh_axes(compat.mesh_axes_of(aval.sharding.spec), aval.ndim)
+    devices = (math.prod(aval.sharding.mesh.shape[name] for name in names) for names in cuts)
+    return tuple(size // count for size, count in zip(aval.shape, devices, strict=True))
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +52,18 @@ class Buffer:
     is_returned: bool = False
     is_heir: bool = False
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The values in one device's share, or 0 for a token or a reference."""
+        is_array = isinstance(self.aval, jax.core.ShapedArray)
+        return math.prod(local_shape(self.aval)) if is_array else 0
+
+    @functools.cached_property
+    def bits(self) -> int:
+        if compat.is_numeric_array(self.aval):
+            return self.size * dtypes.bits(self.aval.dtype)
+        return self.size and self.size * 8 * self.aval.dtype.itemsize  # Random keys.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
@@ -47,6 +72,13 @@ class Body:
     arguments: list[Buffer]
     uses: list[Use]
     results: list[Buffer]
+
+    def all_uses(self) -> Iterator[Use]:
+        """Its own, and those in its loops and branches."""
+        for use in self.uses:
+            yield use
+            for inner in use.bodies:
+                yield from inner.all_uses()
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +94,42 @@ class Use:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    @property
+    def unentered(self) -> list[compat.Jaxpr]:
+        """Its inner jaxprs, if it is of a kind that is not followed here, such as `custom_vmap`."""
+        return [] if self.bodies else list(jaxprs_in_params(self.eqn.params))
+
+    @functools.cached_property
+    def is_opaque(self) -> bool:
+        """Whether it may do anything with its operands, such as slice them or write into them."""
+        return self.name == "head" or is_foreign(self.eqn) or bool(self.unentered)
+
+    def depends_on(self, earlier: set[Use]) -> bool:
+        """Whether all of `earlier` must have run before this can."""
+        first = min((other.position for other in earlier), default=self.position)
+        reached: set[Use] = set()
+        pending = [self]
+        while pending and not earlier <= reached:
+            for operand in pending.pop().operands:
+                producer = operand.producer
+                if producer and producer.position >= first and producer not in reached:
+                    reached.add(producer)
+                    pending.append(producer)
+        return earlier <= reached
+
+
+def is_foreign(eqn: compat.Equation) -> bool:
+    """Whether its primitive is another library's, whose lowering rule may make calls of ours."""
+    return eqn.primitive.name not in _OUR_OWN and not nesting.is_jaxs_own(eqn.primitive)
+
+
+def equations_in(jaxpr: compat.Jaxpr) -> Iterator[compat.Equation]:
+    """Its equations, and those of every jaxpr inside it."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations_in(inner)
 
 
 def _is_view(eqn: compat.Equation) -> bool:

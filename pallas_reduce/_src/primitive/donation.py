@@ -1,31 +1,20 @@
 """Which operand a kernel should overwrite with its result.
 
-XLA keeps results right whatever is chosen here, but pays for a wrong choice with a full copy: where
-an overwritten operand is still needed, and where a donated one is not overwritten.
+Results are right whatever is chosen here, but a wrong choice costs a full copy: where an
+overwritten operand is still needed, where a donated one is not overwritten, and on a GPU where the
+kernel has a slice among its arrays (`slices.py`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
 
 # XLA never fuses these into their neighbours, so each has its own memory and its own time.
 _UNFUSED = ("row_map", "dot_general", "head")
-
-
-def _depends_on(use: Use, earlier: set[Use]) -> bool:
-    """Whether all of `earlier` must have run before `use` can."""
-    first = min((other.position for other in earlier), default=use.position)
-    reached: set[Use] = set()
-    pending = [use]
-    while pending and not earlier <= reached:
-        for operand in pending.pop().operands:
-            producer = operand.producer
-            if producer and producer.position >= first and producer not in reached:
-                reached.add(producer)
-                pending.append(producer)
-    return earlier <= reached
+# Overwriting a temporary saves only memory. That is worth copying this share of its bytes.
+_MOST_COPIED = 1 / 16
 
 
 def _dies_in(operand: Buffer, use: Use) -> bool:
@@ -35,10 +24,15 @@ def _dies_in(operand: Buffer, use: Use) -> bool:
     others = set(operand.readers) - {use}
     if use.operands.count(operand) > 1 or any(other.name != "row_map" for other in others):
         return False
-    return all(other.position < use.position for other in others) and _depends_on(use, others)
+    return all(other.position < use.position for other in others) and use.depends_on(others)
 
 
-def _candidates(use: Use) -> dict[int, Buffer]:
+def _pays(operand: Buffer, sliced_bits: int) -> bool:
+    """Whether overwriting is worth a copy of the slices. For a donated operand it saves a copy."""
+    return sliced_bits <= operand.bits * (1 if operand.is_donated else _MOST_COPIED)
+
+
+def _candidates(use: Use, sliced_bits: int) -> dict[int, Buffer]:
     """Each operand that dies in a call, with the result that `Problem.in_place` would put there."""
     if use.name != "row_map":
         return {}
@@ -51,6 +45,7 @@ def _candidates(use: Use) -> dict[int, Buffer]:
         i: first_of_dtype[v.aval.dtype]
         for i, (v, operand) in enumerate(zip(use.eqn.invars, use.operands, strict=True))
         if v.aval.shape == full and v.aval.dtype in first_of_dtype and _dies_in(operand, use)
+        if _pays(operand, sliced_bits)
     }
 
 
@@ -69,9 +64,14 @@ def _chain_to_heir(donated: Buffer, candidates: dict[Use, dict[int, Buffer]]) ->
     return chain if ends_well else {}
 
 
-def overwritten_operands(body: Body) -> Iterator[tuple[Use, int | None]]:
-    """Every call in a body, with the index of the operand that it should overwrite."""
-    candidates = {use: _candidates(use) for use in body.uses}
+def overwritten_operands(
+    body: Body, sliced_bits: Mapping[Use, int]
+) -> Iterator[tuple[Use, int | None]]:
+    """Every call in a body, with the index of the operand that it should overwrite.
+
+    `sliced_bits` are the bits that XLA would copy for a call that overwrites anything.
+    """
+    candidates = {use: _candidates(use, sliced_bits.get(use, 0)) for use in body.uses}
     chosen: dict[Use, int] = {}
     for argument in body.arguments:
         if argument.is_donated:
@@ -89,4 +89,4 @@ def overwritten_operands(body: Body) -> Iterator[tuple[Use, int | None]]:
         if use.name == "row_map":
             yield use, chosen.get(use)
         for inner in use.bodies:
-            yield from overwritten_operands(inner)
+            yield from overwritten_operands(inner, sliced_bits)

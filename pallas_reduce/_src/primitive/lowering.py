@@ -75,6 +75,7 @@ def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -
         donated=frozenset(lying_in(around.overwritten, graph.inputs, packing.inputs)),
         # XLA has yet to choose the shares of an Auto mesh, and so the offsets of their slices.
         aligned=frozenset() if target.is_partitioned else frozenset(aligned),
+        reads_slices=around.reads_slices and not target.is_partitioned,
     )
 
 

@@ -6,62 +6,120 @@ import dataclasses
 from collections.abc import Iterator
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.primitive import alignment, dataflow, donation
+from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.primitive import alignment, dataflow, donation, overlap, slices
+from pallas_reduce._src.primitive.aliases import Aliases
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
 
 
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
-    """Indices of operands and results. The default knows nothing, which costs only copies."""
+    """Indices of operands and results. The default knows nothing, which costs only copies.
+
+    Attributes:
+      overwritten: the operand that a result should take the place of.
+      aligned_operands, aligned_results: those that a GPU kernel may use even if they are slices.
+      reads_slices: whether one of those operands is likely to be a slice.
+    """
 
     overwritten: frozenset[int] = frozenset()
     aligned_operands: frozenset[int] = frozenset()
     aligned_results: frozenset[int] = frozenset()
+    reads_slices: bool = False
 
     def shared_with(self, other: Surroundings) -> Surroundings:
         return Surroundings(
             self.overwritten & other.overwritten,
             self.aligned_operands & other.aligned_operands,
             self.aligned_results & other.aligned_results,
+            self.reads_slices or other.reads_slices,
         )
 
 
-def _of_each_use(body: Body, *, on_gpu: bool, is_whole: bool) -> Iterator[tuple[Use, Surroundings]]:
-    """The arguments and results of a part of the program may be slices."""
-    sources: set[Buffer] = set() if is_whole else set(body.arguments)
-    targets: set[Buffer] = set() if is_whole else set(body.results)
-    if on_gpu:
-        alignment.unaligned_sources(body, sources)
-        alignment.unaligned_targets(body, targets)
-    for use, index in donation.overwritten_operands(body):
-        surroundings = Surroundings(
-            overwritten=frozenset(() if index is None else [index]),
-            aligned_operands=frozenset(i for i, x in enumerate(use.operands) if x not in sources),
-            aligned_results=frozenset(i for i, y in enumerate(use.results) if y not in targets),
-        )
-        yield use, surroundings
+def _unentered_equations(body: Body) -> Iterator[compat.Equation]:
+    for use in body.all_uses():
+        for jaxpr in use.unentered:
+            yield from dataflow.equations_in(jaxpr)
+
+
+def _all_equations(body: Body) -> list[compat.Equation]:
+    return [*(use.eqn for use in body.all_uses()), *_unentered_equations(body)]
+
+
+def _largest_foreign_array(body: Body) -> int:
+    """In bits, among the arrays that other libraries' primitives take and return.
+
+    Their lowering rules may make calls that no jaxpr shows, on slices of those arrays. Such a call
+    gets the code of any equal one that is in sight.
+    """
+    foreign = filter(dataflow.is_foreign, _all_equations(body))
+    return max((Buffer(v.aval).bits for x in foreign for v in (*x.invars, *x.outvars)), default=0)
+
+
+def _calls_apart_from_heads(body: Body) -> Iterator[Use]:
+    """Leaves out each call that may equal one which a head makes as it is lowered."""
+    heads = [x.params["head"] for x in _all_equations(body) if x.primitive.name == "head"]
+    taken = {(head.program.name, head.program.length) for head in heads}
+    for use in (use for use in body.all_uses() if use.name == "row_map"):
+        program = use.eqn.params["program"]
+        if (program.name, program.length) not in taken:
+            yield use
+
+
+def _slices_on_gpu(body: Body) -> Iterator[tuple[Use, Surroundings, int]]:
+    """Each call, with the slices that it may use, and the bits of those that it is likely to."""
+    links = Aliases(body)
+    sources = alignment.unaligned_sources(body, links)
+    targets = alignment.unaligned_targets(body, links) | overlap.overlapping_results(body, links)
+    foreign = _largest_foreign_array(body)
+    read, written = slices.read_as_slices(body), slices.written_as_slices(body)
+    for use in _calls_apart_from_heads(body):
+        operands = {i: x for i, x in enumerate(use.operands) if x not in sources}
+        operands = {i: x for i, x in operands.items() if x.bits > foreign}
+        results = {i: y for i, y in enumerate(use.results) if y not in targets and y.bits > foreign}
+        bits_read = sum(x.bits for x in read.intersection(operands.values()))
+        bits_written = sum(y.bits for y in written.intersection(results.values()))
+        found = Surroundings(frozenset(), frozenset(operands), frozenset(results), bits_read > 0)
+        yield use, found, bits_read + bits_written
+
+
+def _of_each_use(body: Body, *, has_slices: bool) -> Iterator[tuple[compat.Equation, Surroundings]]:
+    found = list(_slices_on_gpu(body)) if has_slices else []
+    known = {use: surroundings for use, surroundings, _ in found}
+    for use, index in donation.overwritten_operands(body, {use: bits for use, _, bits in found}):
+        overwritten = frozenset(() if index is None else [index])
+        yield use.eqn, dataclasses.replace(known.get(use, Surroundings()), overwritten=overwritten)
+    for eqn in _unentered_equations(body):
+        if eqn.primitive.name == "row_map":
+            yield eqn, Surroundings()
 
 
 def _of_calls_in(
     ctx: compat.LoweringContext, jaxpr: compat.Jaxpr, *, is_whole: bool
 ) -> dict[Call, Surroundings]:
-    """JAX lowers equal calls once, so each gets what holds wherever it is used."""
+    """JAX lowers equal calls once, so each gets what holds wherever it is used.
+
+    A part of a program may lie beside any slice, so its calls use none.
+    """
+    has_slices = is_whole and compat.platforms(ctx) != ("cpu",)
     try:
         body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr) if is_whole else {})
-        uses = list(_of_each_use(body, on_gpu=compat.platforms(ctx) != ("cpu",), is_whole=is_whole))
-    except (AttributeError, KeyError):  # A new JAX has renamed a parameter of some primitive.
+        uses = list(_of_each_use(body, has_slices=has_slices))
+    except (AttributeError, KeyError, TypeError):  # A new JAX has changed some primitive.
         return {}
     found: dict[Call, Surroundings] = {}
-    for use, surroundings in uses:
-        call = Call(**use.eqn.params)
+    for eqn, surroundings in uses:
+        call = Call(**eqn.params)
         found[call] = surroundings.shared_with(found.get(call, surroundings))
     return found
 
 
 def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
     jaxpr = compat.program_being_lowered()
-    return {} if jaxpr is None else _of_calls_in(ctx, jaxpr, is_whole=True)
+    if jaxpr is None:
+        return {}
+    return _of_calls_in(ctx, jaxpr, is_whole=not nesting.is_lowering_a_part())
 
 
 def add_calls_of(ctx: compat.LoweringContext, jaxpr: compat.Jaxpr) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_reduce._src import compat
@@ -85,13 +85,27 @@ def _launch_with_atomics(kernel: GpuKernel, operands: Sequence[Array]) -> list[A
     return [jax.freeze(total).astype(buffer.dtype) for total, buffer in pairs]
 
 
-def launch(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
-    """Returns the kernel's buffers."""
-    if kernel.finish is Finish.ATOMIC:
-        return _launch_with_atomics(kernel, operands)
+def _launch_with_stores(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
     in_place = kernel.problem.in_place
     refs = {i: jax.new_ref(operands[i]) for i in in_place}
     fresh = [kernel.buffers[j] for j in _with_own_buffers(kernel)]
     call = _pallas_call(kernel, [i in refs for i in range(len(operands))], fresh)
     results = list(call(*(refs.get(i, x) for i, x in enumerate(operands))))
     return _for_each_result(kernel, results, {i: jax.freeze(ref) for i, ref in refs.items()})
+
+
+def _apart_from_slices(arrays: Sequence[Array]) -> list[Array]:
+    """Gives each array a barrier, which XLA does not fuse a slice through."""
+    return [lax.optimization_barrier(x) for x in arrays]
+
+
+def launch(kernel: GpuKernel, operands: Sequence[Array]) -> list[Array]:
+    """Returns the kernel's buffers."""
+    is_atomic = kernel.finish is Finish.ATOMIC
+    run = _launch_with_atomics if is_atomic else _launch_with_stores
+    if not (is_atomic or kernel.problem.in_place):
+        return run(kernel, operands)
+    # The kernel writes through an operand's address. If XLA fuses any slice with the call, that
+    # operand and the result are two buffers: jax 0.11.2 then loses the result, and later versions
+    # copy the operand. XLA also makes slices of its own, so no reading of the jaxpr rules that out.
+    return _apart_from_slices(run(kernel, _apart_from_slices(operands)))
