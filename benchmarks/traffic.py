@@ -1,6 +1,7 @@
 """The bytes that cross the boundaries of a compiled program's kernels, read from its HLO.
 
-These are counts, not times: they do not see hits in the L2 cache.
+These are counts, not times: they do not see hits in the L2 cache. A loop of unknown length counts
+as one trip, and every branch of a conditional counts.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_NAME = r"%[\w.-]+"
+from tools.ptx import hlo
+from tools.ptx.hlo import Computation, Instruction
+
 _FREE = frozenset(
     """add-dependency after-all bitcast constant get-tuple-element opt-barrier parameter
     partition-id tuple""".split()
@@ -20,27 +23,6 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 _SLICES = ("dynamic-slice", "gather", "slice")
 # The operand that holds what each of these writes into its first one.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Instruction:
-    name: str
-    type: str
-    op: str
-    arguments: str
-    attributes: str
-    is_root: bool
-
-    @property
-    def operands(self) -> list[str]:
-        return re.findall(_NAME, self.arguments)
-
-    def called(self, attribute: str) -> str | None:
-        found = re.search(rf"\b{attribute}=({_NAME})", self.attributes)
-        return found[1] if found else None
-
-
-Computation = dict[str, _Instruction]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,21 +56,7 @@ def _bytes(types: str) -> int:
     return total
 
 
-def _parse(text: str) -> tuple[dict[str, Computation], str]:
-    """Every computation, and the name of the entry."""
-    line = rf"^\s*(ROOT )?({_NAME}) = (.*?) ([\w-]+)\((.*?)\)(.*)$"
-    computations = {
-        name: {
-            m[2]: _Instruction(*m.groups()[1:], bool(m[1])) for m in re.finditer(line, body, re.M)
-        }
-        for name, body in re.findall(
-            rf"^(?:ENTRY )?({_NAME}) [^\n]*\{{\n(.*?)^\}}", text, re.M | re.S
-        )
-    }
-    return computations, re.findall(rf"^ENTRY ({_NAME})", text, re.M)[0]
-
-
-def _readers(fusion: Computation, name: str) -> Iterator[tuple[_Instruction, str]]:
+def _readers(fusion: Computation, name: str) -> Iterator[tuple[Instruction, str]]:
     """Each one, with the name under which it reads the value. It looks through conversions."""
     if fusion[name].is_root:
         yield fusion[name], ""
@@ -101,35 +69,64 @@ def _readers(fusion: Computation, name: str) -> Iterator[tuple[_Instruction, str
 
 def _untouched(fusion: Computation) -> int:
     """The bytes of a fusion's arrays that it only takes slices of, or updates in place."""
-    spared = 0
+    spared = 0.0
     for parameter in (x for x in fusion.values() if x.op == "parameter"):
         size = _bytes(parameter.type)
-        readers = list(_readers(fusion, parameter.name))
-        if not readers or any(reader.operands[:1] != [name] for reader, name in readers):
+        shares = _touched_shares(fusion, parameter.name)
+        if shares:
+            read, written = shares
+            spared += size * max(1 - read, 0)
+            spared += size * max(1 - written, 0) if written else 0
+    return round(spared)
+
+
+def _touched_shares(fusion: Computation, name: str) -> tuple[float, float] | None:
+    """How much of an array is read as slices, and how much is updated. None if all is read."""
+    read = written = 0.0
+    for reader, seen in _readers(fusion, name):
+        if reader.operands[:1] != [seen] or reader.op not in (*_SLICES, *_UPDATES):
+            return None
+        whole = max(_bytes(fusion[seen].type), 1)
+        if reader.op in _SLICES:
+            read += _bytes(reader.type) / whole
             continue
-        if all(reader.op in _SLICES for reader, _ in readers):
-            share = sum(_bytes(x.type) / _bytes(fusion[name].type) for x, name in readers)
-            spared += round(size * max(1 - share, 0))
-        elif len(readers) == 1 and (reader := readers[0][0]).op in _UPDATES:
-            spared += 2 * size - _bytes(fusion[reader.operands[_UPDATES[reader.op]]].type)
-    return spared
+        written += _bytes(fusion[reader.operands[_UPDATES[reader.op]]].type) / whole
+        further = _touched_shares(fusion, reader.name) or (0, 0)
+        read, written = read + further[0], written + further[1]
+    return read, written
+
+
+def _inner_computations(x: Instruction) -> list[str]:
+    attributes = {
+        "while": ["body"],
+        "call": ["to_apply"],
+        "async-start": ["calls"],
+        "conditional": ["true_computation", "false_computation", "branch_computations"],
+    }
+    return [name for attribute in attributes.get(x.op, ()) for name in x.called(attribute)]
+
+
+def _as_synchronous(x: Instruction, body: Computation) -> Instruction:
+    """An asynchronous pair is one launch. Its start has the operands, and its end the result."""
+    if not x.op.endswith("-start"):
+        return x
+    op = x.op.removesuffix("-start")
+    ends = (y.type for y in body.values() if y.op == f"{op}-done" and x.name in y.operands)
+    return dataclasses.replace(x, op=op, type=next(ends, x.type))
 
 
 def _executed(
-    computations: dict[str, Computation], name: str, trips: int = 1
-) -> Iterator[tuple[_Instruction, Computation, int]]:
-    """Each instruction outside fusions, with its computation and how often it runs."""
-    body = computations[name]
+    module: hlo.Module, name: str, trips: int = 1
+) -> Iterator[tuple[Instruction, Computation, int]]:
+    """Each launch outside fusions, with its computation and how often it runs."""
+    body = module.computations[name]
     for x in body.values():
-        if x.op == "while":
-            (count,) = re.findall(r"known_trip_count\W+n\W+(\d+)", x.attributes)
-            yield from _executed(computations, x.called("body"), trips * int(count))
-        elif x.op == "call":
-            yield from _executed(computations, x.called("to_apply"), trips)
-        elif x.op == "async-start":
-            yield from _executed(computations, x.called("calls"), trips)
-        elif x.op not in _FREE and "AllocateBuffer" not in x.attributes:
-            yield x, body, trips
+        if inner := _inner_computations(x):
+            known = re.search(r"known_trip_count\W+n\W+(\d+)", x.attributes)
+            for called in inner:
+                yield from _executed(module, called, trips * (int(known[1]) if known else 1))
+        elif not (x.op in _FREE or x.op.endswith("-done") or "AllocateBuffer" in x.attributes):
+            yield _as_synchronous(x, body), body, trips
 
 
 def _values(types: str) -> int:
@@ -138,7 +135,7 @@ def _values(types: str) -> int:
     return math.prod(map(int, filter(None, dims.split(","))))
 
 
-def _multiply_adds(x: _Instruction, body: Computation) -> int:
+def _multiply_adds(x: Instruction, body: Computation) -> int:
     """Of a product with no batch dimensions, whose arrays have MK, KN and MN values."""
     if x.op != "dot" and "__cublas" not in x.attributes:
         return 0
@@ -146,31 +143,42 @@ def _multiply_adds(x: _Instruction, body: Computation) -> int:
     return math.isqrt(math.prod(factors) * _values(x.type))
 
 
+def _as_fusion(x: Instruction, body: Computation) -> Computation:
+    """An instruction that stands alone, as the fusion that would hold only it."""
+    parameters = {
+        name: dataclasses.replace(body[name], op="parameter", arguments="", is_root=False)
+        for name in x.operands
+    }
+    return {**parameters, x.name: dataclasses.replace(x, is_root=True)}
+
+
 def kernels(compiled: Any) -> list[Kernel]:
-    computations, entry = _parse(compiled.as_text())
+    """Every launch of an executable. One that XLA has fused with slices moves only those."""
+    module = hlo.parse(compiled.as_text())
     found = []
-    for x, body, trips in _executed(computations, entry):
-        fusion = computations.get(x.called("calls"), {})
-        work = _multiply_adds(x, body) + sum(_multiply_adds(y, fusion) for y in fusion.values())
-        is_cublas = "__cublas" in x.attributes
+    for x, body, trips in _executed(module, module.entry):
+        fusion = module.fused_in(x) or _as_fusion(x, body)
+        work = sum(_multiply_adds(y, fusion) for y in fusion.values() if y.op != "parameter")
+        launched = [y for y in fusion.values() if y.op == "custom-call"]
+        is_cublas = any("__cublas" in y.attributes for y in launched)
         written = re.sub(r"s8\[\d+\]", "", x.type) if is_cublas else x.type  # Its workspace.
         read = sum(_bytes(body[operand].type) for operand in set(x.operands))
         moved = _bytes(written) + read - _untouched(fusion)
-        is_ours = 'custom_call_target="mosaic' in x.attributes
+        is_ours = any(y.is_kernel for y in launched)
         found.append(Kernel(x.name, is_ours, trips * moved, trips * work))
     return found
 
 
 def collectives(compiled: Any) -> list[Collective]:
     """One for each array of each collective."""
+    module = hlo.parse(compiled.as_text())
     found = []
-    for x, body, trips in _executed(*_parse(compiled.as_text())):
-        kind = x.op.removesuffix("-start")
-        if kind in _COLLECTIVES:
+    for x, body, trips in _executed(module, module.entry):
+        if x.op in _COLLECTIVES:
             arrays = [body[name].type for name in x.operands]
-            if kind == "all-gather":
+            if x.op == "all-gather":
                 arrays = re.findall(r"\w+\[[\d,]*\]", x.type)[-len(arrays) :]
-            found += [Collective(kind, _values(y), _bytes(y), trips) for y in arrays]
+            found += [Collective(x.op, _values(y), _bytes(y), trips) for y in arrays]
     return found
 
 
