@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import pallas_reduce as pr
 from pallas_reduce._src.backends import planning
 from pallas_reduce._src.check.cases import Case
-from tests.helpers import ROOT, check_case
+from tests.helpers import EMULATED, ROOT, check_case
 from tests.problems import plans_of
 
 KERNEL_BACKENDS = ["mosaic", "triton", "llvm"]
@@ -47,7 +47,8 @@ class PlanTest(parameterized.TestCase):
     def test_the_kernels_that_run_are_those_that_explain_lists(self, backend, target):
         case = Case("rms_norm", (2100, 12), axes=(0,))
         runs = check_case(case, backend)
-        records = pr.explain(case.compute, *case.types, target=target)
+        with pr.use_backend(EMULATED[backend]):
+            records = pr.explain(case.compute, *case.types, target=target)
         listed = [str(kernel) for record in records for kernel in record.plan.kernels]
         self.assertCountEqual([str(run.kernel) for run in runs], listed)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import pickle
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax import P
+from jax.experimental import serialize_executable
 from jax.sharding import AxisType, Mesh
 
 import pallas_reduce as pr
@@ -151,6 +153,25 @@ class AutoMeshTest(parameterized.TestCase):
             self.assertWarnsRegex(RuntimeWarning, "layer_norm runs on XLA.*broken"),
         ):
             self.assertEqual(kernels_in(self.run_step(jax.jit(step()), args)), 0)
+
+    def test_a_saved_executable_keeps_its_kernels(self):
+        mesh = mesh_of(AUTO, shape=(4,))
+        args = placed(mesh, P("d"))
+        compiled = jax.jit(step()).lower(*args).compile()
+        saved = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
+        loaded = serialize_executable.deserialize_and_load(
+            *saved, execution_devices=list(mesh.devices.flat)
+        )
+        self.assertGreater(kernels_in(loaded), 0)
+        assert_close(loaded(*args), expected(), atol=2e-5)
+
+    def test_a_module_that_outlives_its_lowering_says_what_to_do(self):
+        lowered = jax.jit(step()).lower(*placed(mesh_of(AUTO, shape=(6,)), P("d")))
+        with (
+            mock.patch.object(auto, "_jobs", {}),
+            self.assertRaisesRegex(jax.errors.JaxRuntimeError, "Keep it until .* jax.export"),
+        ):
+            lowered.compile()
 
     def test_64_bits_hold_after_their_block_has_ended(self):
         rows = jax.NamedSharding(mesh_of(AUTO, shape=(4,)), P("d"))

@@ -86,6 +86,20 @@ class LoweringTest(parameterized.TestCase):
                 with pr.use_backend("mosaic"), self.assertRaisesRegex(ValueError, "9 GPUs"):
                     jax.jit(lambda x: pr.softmax(x)).lower(x)
 
+    @parameterized.parameters("auto", "mosaic")
+    def test_a_ninth_ordinal_is_an_error_and_no_quiet_fallback(self, backend):
+        def lowered(ordinal):
+            own = [device("NVIDIA H100", "9.0", local_hardware_id=ordinal)]
+            with mock.patch.object(compat, "local_gpus", return_value=own):
+                return offline.lower_for(lambda x: pr.softmax(x), X).as_text()
+
+        with pr.use_backend(backend):
+            self.assertIn("mosaic_gpu", lowered(7))
+            with self.assertRaisesRegex(ValueError, "softmax: .*ordinal 8.*CUDA_VISIBLE_DEVICES"):
+                lowered(8)
+        with pr.use_backend("xla"):
+            self.assertNotRegex(lowered(8), KERNEL)
+
 
 class CardTest(parameterized.TestCase):
     @parameterized.parameters(

@@ -7,13 +7,29 @@ from unittest import mock
 import jax
 import numpy as np
 from jax import P
+from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 import pallas_reduce as pr
+from pallas_reduce._src.plan import tuning_files
 
 
 def loss(x, scale, labels):
     return pr.mean(pr.cross_entropy(pr.rms_norm(x, scale), labels))
+
+
+def refuses_other_tuned_plans(x, rank):
+    """Only the process that lowers the call later can know."""
+
+    def lower():
+        with mock.patch.object(tuning_files, "all_plans", return_value=[f"the plan of {rank}"]):
+            jax.jit(lambda x: pr.softmax(x)).lower(x)
+
+    if rank == 0:
+        lower()
+    multihost_utils.sync_global_devices("process 0 has lowered")
+    if rank == 1:
+        np.testing.assert_raises_regex(ValueError, "1 and 0 .* different tuned plans", lower)
 
 
 def main(port, rank):
@@ -52,6 +68,7 @@ def main(port, rank):
         for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
             for shard in a.addressable_shards:
                 np.testing.assert_allclose(shard.data, b[shard.index], rtol=2e-5, atol=1e-7)
+    refuses_other_tuned_plans(sharded[0], int(rank))
     print(f"agrees on {mesh.size} devices")
 
 

@@ -150,7 +150,8 @@ class SameBitsTest(parameterized.TestCase):
             require_toolchain(EMULATED[backend])
         for shape, axis, schedule in LAYOUTS[backend]:
             x = jax.ShapeDtypeStruct(shape, "float32")
-            (record,) = pr.explain(functools.partial(pr.softmax, axis=axis), x, target=target)
+            with pr.use_backend(EMULATED.get(backend, backend)):
+                (record,) = pr.explain(functools.partial(pr.softmax, axis=axis), x, target=target)
             self.assertEqual(record.schedule, schedule, str(shape))
 
     @parameterized.product(backend=["xla", "llvm"], seed=list(range(LONG or len(PROMISES))))

@@ -31,6 +31,7 @@ from pallas_reduce._src.backends import catalog, triton
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.mosaic.emitter import launch as mosaic_launch
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
+from pallas_reduce._src.backends.triton import notice
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Kernel
 from pallas_reduce._src.plan.problem import cdiv
@@ -66,7 +67,7 @@ def _apart(work: Callable[[], Any]) -> Any:
     is_wide = jax.config.jax_enable_x64
 
     def in_mode() -> Any:
-        with jax.enable_x64(is_wide), compat.without_triton_notice():
+        with jax.enable_x64(is_wide), notice.silenced():
             return work()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

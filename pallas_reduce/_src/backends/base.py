@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -60,6 +63,10 @@ class Split:
     piece_length: int
 
 
+class TooLargeError(ValueError):
+    """A planner's answer that the device cannot launch a kernel for so large a problem."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """One launch to plan.
@@ -97,6 +104,10 @@ class Backend:
       unavailable: why this process cannot use it at all.
       toolchain: what else its code depends on, beside this package and JAX.
       unsuited: why it cannot serve a target on one of its platforms.
+      untried: the platforms on which "auto" takes it only for a tuned plan, which has run there.
+      refuses: why a call that would get its kernels must raise, and not go to another back end.
+      while_lowering: a context for the lowering of each of its kernels.
+      always_plans: the number of elements up to which its planner never raises TooLargeError.
       too_large: why it cannot take a problem of so many elements.
       slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes.
       keeps_product: whether a matrix product is better off in its kernels than on XLA.
@@ -118,6 +129,10 @@ class Backend:
     unavailable: Callable[[], str | None] = _no_reason
     toolchain: Callable[[], object] = _no_reason
     unsuited: Callable[[Target], str | None] = _no_reason
+    untried: tuple[str, ...] = ()
+    refuses: Callable[[Target], str | None] = _no_reason
+    while_lowering: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    always_plans: float = math.inf
     too_large: Callable[[int], str | None] = _no_reason
     slow_graph: Callable[[Graph], str | None] = _no_reason
     slow_problem: Callable[[Problem], str | None] = _no_reason

@@ -8,7 +8,7 @@ import jax
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import planning
-from pallas_reduce._src.backends.base import LARGEST_GROUP, Backend
+from pallas_reduce._src.backends.base import LARGEST_GROUP, Backend, TooLargeError
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, KERNEL_BACKENDS, OPTIONS
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.passes import pipeline
@@ -132,8 +132,33 @@ def _tuned(problem: Problem, requested: str, target: Target) -> Choice | None:
         return None
 
 
+def _cannot_serve(problem: Problem, requested: str, reason: object) -> ValueError:
+    return ValueError(
+        f"{problem.graph.name}: the {requested!r} back end cannot serve this call: {reason}."
+        " The 'auto' back end would find one that can."
+    )
+
+
 def choose(problem: Problem, requested: str, target: Target, *, tuned: bool = True) -> Choice:
-    """Raises ValueError if a back end that was asked for by name cannot serve the call."""
+    """Raises ValueError if a back end that was asked for by name cannot serve the call.
+
+    So does "auto" where only this process would fall back, while the others of its job would not.
+    """
+    try:
+        found = _choose(problem, requested, target, tuned=tuned)
+    except TooLargeError as error:
+        if requested != "auto":
+            raise _cannot_serve(problem, requested, error) from None
+        return _fall_back(problem, target, f"no kernel: {error}")
+    if reason := BACKENDS[found.plan.backend].refuses(target):
+        raise ValueError(
+            f"{problem.graph.name}: the {found.plan.backend!r} back end cannot run here: {reason}."
+            f" Or have every process use pr.use_backend({FALLBACK.name!r})."
+        )
+    return found
+
+
+def _choose(problem: Problem, requested: str, target: Target, *, tuned: bool) -> Choice:
     if requested == FALLBACK.name:
         return _fall_back(problem, target, "chosen by name")
     if any(isinstance(size, int) and size == 0 for size in problem.shape):
@@ -141,12 +166,14 @@ def choose(problem: Problem, requested: str, target: Target, *, tuned: bool = Tr
     if requested == "auto":
         return _choose_freely(problem, target, tuned=tuned)
     if reason := why_not(BACKENDS[requested], problem, target):
-        raise ValueError(
-            f"{problem.graph.name}: the {requested!r} back end cannot serve this call: {reason}."
-            " The 'auto' back end would find one that can."
-        )
+        raise _cannot_serve(problem, requested, reason)
     found = _tuned(problem, requested, target) if tuned else None
     return found or _default(BACKENDS[requested], problem, target, "chosen by name")
+
+
+def _why_untried(backend: Backend, target: Target) -> str | None:
+    is_untried = target.platform in backend.untried
+    return f"its kernels have never been compiled for {target.platform}" if is_untried else None
 
 
 def _choose_freely(problem: Problem, target: Target, *, tuned: bool) -> Choice:
@@ -164,6 +191,8 @@ def _choose_freely(problem: Problem, target: Target, *, tuned: bool) -> Choice:
         return _fall_back(problem, target, "XLA is faster here: it is a matrix product")
     if tuned and (found := _tuned(problem, "auto", target)):
         return found
+    if reason := _why_untried(backend, target):
+        return _fall_back(problem, target, f"not {backend.name}: {reason}")
     if reason := backend.slow_problem(problem.collapsed()) or _why_slow(backend, problem.graph):
         return _fall_back(problem, target, f"XLA is faster here: {reason}")
     return _default(backend, problem, target, f"the default for {target.device}")
@@ -175,11 +204,14 @@ def _why_not_all_kernels(
     """It gives the same answer for every kernel of a program."""
     if reason := _why_not_here(backend, problem, target):
         return reason
+    if problem.size > backend.always_plans:
+        return "it may not serve all kernels of this program, which has too many values"
     if any(dtypes.bits(x.dtype) < 8 for x in whole.inputs):
         return "it may not serve all kernels of this program, which has 4-bit operands"
     return (
         _why_not_this_graph(backend, whole)
         or _why_not_these_groups(whole, problem)
+        or _why_untried(backend, target)
         or _why_slow(backend, whole)
     )
 

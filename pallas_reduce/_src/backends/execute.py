@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -35,7 +36,13 @@ def _emit(*operands: Array, backend: str, kernel: Kernel) -> list[Array]:
         return BACKENDS[backend].emit(kernel, operands)
 
 
-mlir.register_lowering(_launch_p, mlir.lower_fun(_emit, multiple_results=True))
+def _lower_launch(ctx: compat.LoweringContext, *operands: Any, backend: str, kernel: Kernel) -> Any:
+    rule = mlir.lower_fun(_emit, multiple_results=True)
+    with BACKENDS[backend].while_lowering():
+        return rule(ctx, *operands, backend=backend, kernel=kernel)
+
+
+mlir.register_lowering(_launch_p, _lower_launch)
 
 
 def _part_of(whole: Array, x: Access, problem: Problem) -> Array:

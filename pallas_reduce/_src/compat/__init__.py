@@ -7,7 +7,6 @@ import inspect
 import linecache
 import os
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -292,11 +291,3 @@ def gathers_may_abort() -> bool:
     """XLA aborts on a gather along a sharded axis, where there are Manual axes and others."""
     mesh = jax.sharding.get_abstract_mesh()
     return bool(mesh.manual_axes) and len(mesh.auto_axes) > 1
-
-
-@contextlib.contextmanager
-def without_triton_notice() -> Iterator[None]:
-    """JAX warns that Pallas-Triton is deprecated as it lowers a kernel. No user can help that."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        yield

@@ -18,6 +18,7 @@ class Target:
       mesh_obstacle: why no kernel can run on the shares of that split.
       doubt: why the GPU is not known for sure.
       obstacle: why code that is fixed to the default GPU while lowering would abort the process.
+      refusal: such an obstacle that only this process may have, so that it must not fall back.
       donated: the inputs whose memory a result should take.
       aligned: the inputs and outputs that a GPU kernel may use even if they are slices. They are
         sure to start on a 256-byte boundary, and no such output lies where an input does.
@@ -32,6 +33,7 @@ class Target:
     is_export: bool = False
     doubt: str | None = None
     obstacle: str | None = None
+    refusal: str | None = None
     donated: frozenset[Node] = frozenset()
     aligned: frozenset[Node | Output] = frozenset()
     reads_slices: bool = False

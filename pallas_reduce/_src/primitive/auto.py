@@ -14,6 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jax import Array
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
+from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.compat import partitioner
 from pallas_reduce._src.compat.partitioner import HloShape, HloSharding
 from pallas_reduce._src.plan.target import Target
@@ -43,6 +45,14 @@ def obstacle(ctx: compat.LoweringContext | None = None) -> str | None:
     if auto_keys.source_hash() is None:
         return "this package's source cannot be read, so stale cache entries cannot be told apart"
     return partitioner.lacking()
+
+
+def check_processes_agree(ctx: compat.LoweringContext, call: Call, target: Target) -> None:
+    """Raises ValueError if another process of the mesh would compile a different program."""
+    sizes, _ = partitioner.axes_of(ctx)
+    is_shared = jax.process_count() > 1 and math.prod(sizes.values()) > jax.local_device_count()
+    if is_shared and call.backend != FALLBACK.name:
+        auto_keys.check_tuning_agrees(call, target)
 
 
 def needs_kernels(call: Call) -> bool:
@@ -67,6 +77,10 @@ class _Job:
     default_device: Any
     answers: dict[str, Answer] = dataclasses.field(default_factory=dict)
 
+    def __reduce__(self) -> tuple[type[tuple[()]], tuple[()]]:
+        """JAX pickles a job with its executable, which is compiled and has no more need of it."""
+        return tuple, ()
+
     def module(
         self,
         fn: Callable[..., Sequence[Array]],
@@ -83,7 +97,6 @@ class _Job:
             jax.default_device(self.default_device),
             compat.unchecked_types(),
             compat.outside_mesh(),
-            compat.without_triton_notice(),
         ):
             return partitioner.module_of_one_device(
                 fn, types, layout.whole, self.platforms, self.client
@@ -163,7 +176,14 @@ def _partition(
     key: bytes,
 ) -> Answer:
     """XLA calls this at each call site, with the operands and then the shadow's results."""
-    job = _jobs[key]
+    job = _jobs.get(key)
+    if job is None:
+        raise RuntimeError(
+            "pallas_reduce: this program has calls on an Auto mesh, whose kernels are made while it"
+            " compiles, from the `Lowered` object that it came from. This process does not hold"
+            " that object. Keep it until the program is compiled, or save the program with"
+            " jax.export, or lower it under pr.use_backend('xla')."
+        )
     if (cuts := repr(shardings)) not in job.answers:
         job.answers[cuts] = _answer(job, arrays, shardings, result)
     return job.answers[cuts]

@@ -6,6 +6,7 @@ Anything that is left out of it would let the cache serve a stale kernel.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -16,6 +17,7 @@ import jax
 import numpy as np
 
 from pallas_reduce._src.backends.catalog import KERNEL_BACKENDS, OPTIONS
+from pallas_reduce._src.compat import processes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.plan.problem import Shape
@@ -24,6 +26,8 @@ from pallas_reduce._src.primitive.auto_layouts import Devices
 from pallas_reduce._src.primitive.call import Call
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
+# How often this process has lowered each program for a mesh that it shares with others.
+_lowerings: collections.Counter[str] = collections.Counter()
 
 
 @functools.cache
@@ -58,3 +62,22 @@ def key_of(call: Call, shapes: Sequence[Shape], devices: Devices, target: Target
         jax.config.jax_enable_x64,  # type: ignore[attr-defined, unused-ignore]
     )
     return hashlib.sha256(repr(content).encode()).hexdigest()[:32]
+
+
+def check_tuning_agrees(call: Call, target: Target) -> None:
+    """Raises ValueError if another process has lowered this call with other tuned plans.
+
+    Their programs would differ, perhaps in their collectives, and the job would then hang.
+    """
+    plans = repr(tuning_files.all_plans(target.device, OPTIONS))
+    own = hashlib.sha256(plans.encode()).hexdigest()
+    program = call.program.flattened.graph.fingerprint
+    # Only the same turn is compared, since the files may change for all between two lowerings.
+    _lowerings[program] += 1
+    posted = processes.posted_by_all(f"tuning/{program}/{_lowerings[program]}", own)
+    if others := sorted(process for process, digest in posted.items() if digest != own):
+        raise ValueError(
+            f"{call.program.name}: processes {jax.process_index()} and {others[0]} share an Auto"
+            " mesh but have different tuned plans, so they would compile different programs. Give"
+            f" every process the same tuning file, through {tuning_files.VARIABLE}."
+        )

@@ -13,7 +13,8 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.hardware import Gpu
 
-# Mosaic's runtime has a table of this many devices, and aborts on the next.
+# Mosaic's runtime has a table of this many devices, indexed by their CUDA ordinals. It aborts on
+# any other.
 _MOST_LOCAL_GPUS = 8
 _HOPPER = (9, 0)
 
@@ -25,11 +26,14 @@ class Card:
     Attributes:
       doubt: why the program may run on another.
       obstacle: why Mosaic's kernels would abort the process.
+      is_local: whether other processes of the job may be free of that obstacle. They would take
+        kernels, so this one must not quietly compile another program.
     """
 
     gpu: Gpu
     doubt: str | None = None
     obstacle: str | None = None
+    is_local: bool = False
 
 
 def _gpu_of(device: compat.Device) -> Gpu | None:
@@ -39,6 +43,11 @@ def _gpu_of(device: compat.Device) -> Gpu | None:
     major, minor = map(int, capability.split("."))
     shared_bytes = getattr(device, "shared_memory_per_block_optin", None)
     return hardware.identify(device.device_kind, (major, minor), device.core_count, shared_bytes)
+
+
+def _ordinal(device: compat.Device) -> int:
+    """`jax.distributed.initialize` picks a process's GPUs without numbering them anew."""
+    return getattr(device, "local_hardware_id", None) or 0
 
 
 def find_card(kind: str | None, devices: Sequence[compat.Device]) -> Card:
@@ -66,6 +75,13 @@ def find_card(kind: str | None, devices: Sequence[compat.Device]) -> Card:
     if len(devices) > _MOST_LOCAL_GPUS:
         doubt = obstacle = (
             f"this process has {len(devices)} GPUs, and Mosaic allows {_MOST_LOCAL_GPUS}."
-            " Run one process for each group of GPUs"
+            " Run one process for each group of GPUs, each with its own CUDA_VISIBLE_DEVICES"
         )
+    elif (ordinal := max(map(_ordinal, devices), default=0)) >= _MOST_LOCAL_GPUS:
+        obstacle = (
+            f"this process has the GPU with CUDA ordinal {ordinal}, and Mosaic allows only 0 to"
+            f" {_MOST_LOCAL_GPUS - 1}. Give each process its GPUs with CUDA_VISIBLE_DEVICES, which"
+            " numbers them from 0, and pass those numbers as local_device_ids"
+        )
+        return Card(gpu, doubt, obstacle, is_local=True)
     return Card(gpu, doubt, obstacle)

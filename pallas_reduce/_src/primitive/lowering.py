@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Container, Sequence
@@ -42,7 +41,10 @@ def target_on(
     kind = compat.mesh_device_kind(mesh)
     if platform == "cuda":
         card = cards.find_card(kind, compat.local_gpus(ctx))
-        return Target(platform, card.gpu.name, card.gpu, doubt=card.doubt, obstacle=card.obstacle)
+        target = Target(platform, card.gpu.name, card.gpu, doubt=card.doubt)
+        if card.is_local:
+            return dataclasses.replace(target, refusal=card.obstacle)
+        return dataclasses.replace(target, obstacle=card.obstacle)
     if platform == "cpu":
         return Target(platform, hardware.processor())
     if kind is None and compat.default_platform() == platform:
@@ -55,7 +57,9 @@ def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -
     target = target_on(platform or "this platform", call.space.sharding.mesh, ctx)
     if compat.is_export(ctx):
         doubt = "an exported program may run on any" if platform != "cpu" else None
-        target = dataclasses.replace(target, is_export=True, doubt=doubt, obstacle=None)
+        target = dataclasses.replace(
+            target, is_export=True, doubt=doubt, obstacle=None, refusal=None
+        )
     if is_partitioned(call, compat.device_count(ctx)):
         target = dataclasses.replace(target, is_partitioned=True, mesh_obstacle=auto.obstacle(ctx))
     if platform is None or call.backend == FALLBACK.name:
@@ -130,8 +134,9 @@ def _gets_kernels(ctx: compat.LoweringContext, call: Call, target: Target) -> bo
 def lower(platform: str | None, ctx: compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     call = Call(**params)
     target = find_target(platform, ctx, call)
-    notice = compat.without_triton_notice() if platform != "cpu" else contextlib.nullcontext()
-    with notice, call.program.precision():
+    if target.is_partitioned and not target.mesh_obstacle:
+        auto.check_processes_agree(ctx, call, target)
+    with call.program.precision():
         if target.is_partitioned and _gets_kernels(ctx, call, target):
             shadow = _lower_with(execute.run_without_kernels, ctx, call, *operands)
             return auto.offer_kernels(ctx, call, target, operands, shadow)

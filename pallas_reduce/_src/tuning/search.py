@@ -59,7 +59,7 @@ def _operands(problem: Problem, *, signed: bool) -> list[Array]:
 
 
 def _compile(plan: Plan, target: Target, copies: Sequence[Sequence[Array]]) -> Runnable:
-    with compat.unchecked_types(), compat.without_triton_notice():
+    with compat.unchecked_types():
         return timing.compile_over(functools.partial(execute.execute, plan, target), copies)
 
 

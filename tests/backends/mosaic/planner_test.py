@@ -1,10 +1,11 @@
 """What the GPU planner promises, read from its plans alone."""
 
+import jax
 from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic
-from pallas_reduce._src.backends.mosaic.planner import thresholds
+from pallas_reduce._src.backends.mosaic.planner import configure, thresholds
 from pallas_reduce._src.check.cases import Case
 from pallas_reduce._src.plan.hardware import GPUS, identify
 from tests.problems import plans_of
@@ -61,6 +62,29 @@ class PlannerTest(parameterized.TestCase):
                 self.assertLessEqual(max(k.shared_bytes for k in kernels), GPUS[gpu].shared_bytes)
                 self.assertLessEqual(max(k.cluster for k in kernels), GPUS[gpu].cluster)
             self.assertLen(orders, 1, length)
+
+    @parameterized.parameters((2**31 - 1, 4096, 1), (2**28 - 1, 262144, 8))
+    def test_a_grid_stays_within_cudas_limit(self, rows, length, cluster):
+        if reason := mosaic.unavailable():
+            self.skipTest(reason)
+
+        def record(rows):
+            x = jax.ShapeDtypeStruct((rows, length), "bfloat16")
+            return pr.explain(pr.softmax, x, target="h100")[0]
+
+        (largest,) = record(rows).plan.kernels
+        self.assertEqual((largest.grid, largest.cluster), (rows, cluster))
+        self.assertEqual(record(rows + 1).backend, "xla")
+        with pr.use_backend("mosaic"), self.assertRaisesRegex(ValueError, "softmax: .*fewer rows"):
+            record(rows + 1)
+
+    @parameterized.product(op=["softmax", "layer_norm"], axis=[0, 1])
+    def test_problems_up_to_a_stated_size_always_have_a_grid(self, op, axis):
+        for length in (2, 3, 5, 33, 129, 1025, 50257, 2**21 + 1):
+            shape = [configure.ALWAYS_LAUNCHED // length] * 2
+            shape[axis] = length
+            kernels = [k for plan in plans(op, tuple(shape), axis) for k in plan.kernels]
+            self.assertLessEqual(max(k.grid * k.cluster for k in kernels), configure.MOST_BLOCKS)
 
     @parameterized.parameters([(1, 8192)], [(900, 50257)], [(1, 2**21)])
     def test_a_traced_call_gets_the_same_plans(self, shape):

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic, triton
+from pallas_reduce._src.backends.triton import notice
 from pallas_reduce._src.check.cases import Case
 from tests.helpers import (
     assert_close,
@@ -83,8 +84,18 @@ class TritonTest(parameterized.TestCase):
             for i in range(32, 40):
                 assert_same_bits(op(x[i : i + 1]), whole[i : i + 1])
 
-    def test_auto_takes_it_on_amd_and_where_mosaic_is_missing(self):
-        self.assertEqual(pr.explain(pr.softmax, X, target="rocm")[0].backend, "triton")
+    def test_amd_gpus_get_it_only_by_name(self):
+        exact = jax.grad(lambda x: pr.fuse(lambda row: jnp.exp(row).max())(x).sum())
+        for record in (
+            *pr.explain(pr.softmax, X, target="rocm"),
+            *pr.explain(exact, X, target="rocm"),
+        ):
+            self.assertEqual(record.backend, "xla")
+            self.assertIn("never been compiled for rocm", record.reason)
+        with pr.use_backend("triton"):
+            self.assertEqual(pr.explain(pr.softmax, X, target="rocm")[0].backend, "triton")
+
+    def test_auto_takes_it_where_mosaic_is_missing(self):
         on_nvidia = pr.explain(pr.softmax, X, target="h100")[0].backend
         self.assertEqual(on_nvidia, "triton" if mosaic.unavailable() else "mosaic")
 
@@ -92,6 +103,16 @@ class TritonTest(parameterized.TestCase):
         require_toolchain("triton")
         with warnings.catch_warnings(action="error"), pr.use_backend("triton"):
             self.assertIn("triton", offline.compile_for(pr.softmax, X).as_text())
+
+    def test_lowerings_that_overlap_leave_the_warning_filters_alone(self):
+        before = list(warnings.filters)
+        first, second = notice.silenced(), notice.silenced()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        self.assertLen(warnings.filters, len(before) + 1)
+        second.__exit__(None, None, None)
+        self.assertEqual(warnings.filters, before)
 
     def test_a_jax_without_it_falls_back(self):
         self.addCleanup(triton.unavailable.cache_clear)

@@ -1,4 +1,4 @@
-"""The Triton back end, for AMD GPUs and for jax 0.10.
+"""The Triton back end, for jax 0.10, and by name for AMD GPUs.
 
 jax 0.12.2 has no Pallas-Triton. All that depends on it is in this folder, and only `emitter.py`
 imports it.
@@ -13,7 +13,7 @@ from jax import Array
 
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import base
-from pallas_reduce._src.backends.triton import planner
+from pallas_reduce._src.backends.triton import notice, planner
 from pallas_reduce._src.ir import float8, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.passes.pipeline import Machine
@@ -69,5 +69,7 @@ BACKEND = base.Backend(
     options=planner.OPTIONS,
     unavailable=unavailable,
     unsuited=lambda target: base.not_exportable(target) or base.older_than_ampere(target),
+    untried=("rocm",),
+    while_lowering=notice.silenced,
     too_large=_too_large,
 )

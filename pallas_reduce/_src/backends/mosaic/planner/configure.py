@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from pallas_reduce._src import dtypes
-from pallas_reduce._src.backends.base import Request, Split
+from pallas_reduce._src.backends.base import Request, Split, TooLargeError
 from pallas_reduce._src.backends.mosaic.planner import teams
 from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange, Finish, GpuKernel, Staging
 from pallas_reduce._src.backends.mosaic.planner.thresholds import thresholds_for
@@ -16,6 +16,11 @@ from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Access, cdiv
 from pallas_reduce._src.plan.tuning_files import Options, Settings
 
+# CUDA's limit on the blocks of a grid.
+MOST_BLOCKS = 2**31 - 1
+# A problem of up to so many values is within that limit. A block has 128 threads or more, and
+# rounding to powers of two leaves over a quarter of them with a value.
+ALWAYS_LAUNCHED = 32 * MOST_BLOCKS
 # `threads` are a row's in one block, and `block` fixes how many rows share one.
 OPTIONS: Options = {
     "threads": (128, 256, 32, 512, 64, 16, 8, 4, 2, 1),
@@ -165,6 +170,11 @@ def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:
 
 def configure(request: Request) -> GpuKernel | Split:
     found = _laid_out(request)
+    if isinstance(found, GpuKernel) and (blocks := found.grid * found.cluster) > MOST_BLOCKS:
+        raise TooLargeError(
+            f"its kernel would have {blocks} blocks, and CUDA launches at most {MOST_BLOCKS}."
+            " Make the call on fewer rows at a time, as lax.map does"
+        )
     arrays = (*request.problem.operands, *request.problem.results)
     if isinstance(found, Split) or not any(x.dtype in float8.DTYPES for x in arrays):
         return found
