@@ -11,7 +11,7 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_reduce._src import arguments, compat, config, dtypes, result_dtypes
@@ -102,7 +102,7 @@ class _Fused:
         axes = arguments.row_axes(self.name, self.axis, max(x.ndim for x in operands))
         mapper: Callable[..., Any] = map_rows
         if has_logits(operands):
-            mapper = functools.partial(map_logits, is_total=self.total)
+            mapper = functools.partial(map_logits, is_total=self.total, may_ignore_tokens=True)
         with config.use_backend(backend):
             results = mapper(
                 self.name,
@@ -117,7 +117,7 @@ class _Fused:
             return results
         total = jax.tree.leaves(results)[0].sum()
         dtype = result_dtypes.requested(self.name, self.out_dtype, results)[0]
-        return _with_first(lax.stop_gradient(results), _rounded(total, dtype))
+        return _with_first(results, _rounded(total, dtype))
 
 
 @overload
@@ -170,9 +170,9 @@ def fuse(
         8-bit float without a cast or `quantize`. A tuple or a dict gives a dtype for each result,
         and None in it leaves that result unrounded. The results of `quantize` always keep theirs.
       axis_name: inside `shard_map`, the mesh axes that the first reduced axis is sharded over.
-      total: whether to sum the first result over all rows, in at least float32. The other results
-        then have no gradient. With `Logits`, training takes three matrix products in place of four,
-        and holds the weight's gradient in float32.
+      total: whether to sum the first result over all rows, in at least float32. With `Logits`,
+        training then takes three matrix products in place of four, and holds the weight's gradient
+        in float32. The other results cost more products only if their gradients are used.
 
     >>> @pr.fuse
     ... def l2_normalize(row):

@@ -16,6 +16,7 @@ from pallas_reduce._src.head.bind import bind
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.program import interning, jaxprs, picks, tracing
 from pallas_reduce._src.program.forms import Form, form_of
+from pallas_reduce._src.program.poison import nan_unless
 from pallas_reduce._src.program.program import Program
 from pallas_reduce._src.row_space import Rows, mismatch
 from pallas_reduce._src.trace_rows import Finish, trace_rows
@@ -102,6 +103,17 @@ def _without_stacks(program: Program, operands: Sequence[Any]) -> tuple[Program,
     return interning.interned(unstacked), scalars
 
 
+def _ignores_tokens(program: Program) -> bool:
+    """Whether a token's own scalars can switch off a whole row, as `ignore_index` does."""
+    conditions = (x.args[0] for x in program.graph.nodes if x.op == "select" and x.is_row)
+    return any(not condition.is_row and condition.depth == 0 for condition in conditions)
+
+
+def _with_nan_gradient_where_nan(y: Array) -> Array:
+    """Clearing NaN from the hidden states must not hide that of a token that counts."""
+    return nan_unless(~jnp.isnan(y), y) if dtypes.is_float(y.dtype) else y
+
+
 def map_logits(
     name: str,
     fn: Callable[..., Any],
@@ -112,11 +124,13 @@ def map_logits(
     drop_axes: bool = False,
     is_total: bool = False,
     is_lean: bool = False,
+    may_ignore_tokens: bool = False,
     finish: Finish | None = None,
 ) -> Any:
     """Like `map_rows`, for a function with scalar results. `Head` describes `is_lean`.
 
-    With `is_total`, the first result is summed over all tokens and the others have no gradient.
+    With `is_total`, the first result is summed over all tokens. With `may_ignore_tokens`, NaN in a
+    token whose row the function switches off stays out of the weights' gradients.
     """
     inputs = [part for x in operands for part in _inputs(x)]
     rows = Rows.of(name, inputs, axes, axis_name)
@@ -135,6 +149,7 @@ def map_logits(
     traced = trace_rows(name, of_inputs, inputs, [_as_seen(x, rows) for x in inputs], rows, finish)
     types = traced.program.closed.out_avals
     _refuse_rows(name, types)
+    ignores_tokens = may_ignore_tokens and _ignores_tokens(traced.program)
     scalars = bind(
         *_without_stacks(traced.program, traced.operands),
         rows.shape,
@@ -142,7 +157,10 @@ def map_logits(
         across=rows.across,
         is_total=is_total,
         is_lean=is_lean,
+        ignores_tokens=ignores_tokens,
     )
+    if ignores_tokens:
+        scalars = list(map(_with_nan_gradient_where_nan, scalars))
     results = []
     for i, seen in enumerate(types):
         own = [scalars.pop(0) for _ in range(seen.size)]

@@ -1,14 +1,17 @@
 """Functions of `Logits` equal the same functions of `x @ weight`, chunk edges included."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
+from pallas_reduce._src.head import products
 from tests.head import chunking
 from tests.head.chunking import BIAS, LABELS, TEACHER, W, X, chunk_counts, with_gradients
-from tests.helpers import BACKENDS, assert_close, default_promotion, in_float64, normal, on
+from tests.helpers import BACKENDS, assert_close, default_promotion, f64, in_float64, normal, on
 
 RAMP = np.linspace(0.5, 1.5, 101, dtype="f4")
 
@@ -169,12 +172,32 @@ class ValueTest(chunking.ChunkedTestCase):
         lambda z: jnp.where(z == z.max(), z, 0).sum(),
         lambda z: jnp.where(z - z.max() >= 0, z, 0).sum(),
         lambda z: jnp.where(z <= 1.0 * z.min(), z, 0).sum(),
+        lambda z: jnp.where(z >= z[z.argmax()], z, 0).sum(),
+        lambda z: jnp.where(z >= z[7], z, 0).sum(),
     )
     def test_an_extreme_that_is_compared_with_the_logits_is_found_again(self, row):
         """Another product may round them differently, and a saved extreme would match none."""
         step = with_gradients(lambda x, w: pr.fuse(row)(pr.Logits(x, w)))
         backward = pr.explain(step, X, W)[-1]
         self.assertEqual((backward.name, backward.shape[-1]), ("fuse_bwd", 101))
+
+    @parameterized.parameters(
+        lambda z: pr.top_k(z, 2)[0][-1],
+        lambda z: (jax.lax.top_k(z, 3)[0] * 1.0).min(),
+        lambda z: pr.top_k(z, 3)[0][jnp.int32(1)],
+        lambda z: z[pr.top_k(z, 2)[1][-1]],
+        lambda z: z[7],
+    )
+    def test_a_logit_keeps_its_gradient_beside_its_own_value(self, level):
+        """Here the backward pass rounds every logit down, as another matrix product might."""
+        row = pr.fuse(lambda z: jnp.where(z >= level(z), z, 0).sum())
+        pull = jax.jit(lambda w: jax.vjp(lambda w: row(pr.Logits(X, w)), w)[1])(W)
+        exact = products._product
+        with mock.patch.object(products, "_product", lambda *args: exact(*args) - 2e-6):
+            (got,) = jax.jit(lambda pull: pull(np.ones((2, 7), "f4")))(pull)
+        z = X @ W
+        is_kept = z >= np.asarray(jax.vmap(jax.vmap(level))(z))[..., None]
+        assert_close(got, np.einsum("bth,btv->hv", f64(X), is_kept), atol=1e-5)
 
     def test_a_comparison_that_no_gradient_needs_costs_nothing(self):
         @pr.fuse
@@ -200,6 +223,18 @@ class TypeTest(chunking.ChunkedTestCase):
         assert_close(y, want, atol=1e-5)
         for got, exact in zip(gradients, wanted, strict=True):
             assert_close(got, exact, atol=2**-7 * np.abs(exact).max())
+
+    @parameterized.parameters(("float8_e4m3fn", False), ("float8_e5m2", True))
+    def test_float8(self, dtype, total):
+        args = X.astype(jnp.dtype(dtype)), W.astype(jnp.dtype(dtype))
+        row = pr.fuse(lambda z, t: pr.cross_entropy(z, t, ignore_index=-1), total=total)
+        ours = jax.value_and_grad(lambda *a: row(pr.Logits(*a), LABELS[..., None]).sum(), (0, 1))
+        plain = jax.value_and_grad(lambda x, w: chunking.cross_entropy(x @ w).sum(), (0, 1))
+        (y, gradients), (want, wanted) = jax.jit(ours)(*args), in_float64(plain, *args)
+        assert_close(y, want)
+        for got, exact in zip(gradients, wanted, strict=True):
+            self.assertEqual(got.dtype, dtype)
+            assert_close(got, exact, rtol=float(jnp.finfo(dtype).eps), atol=2**-7)
 
     def test_float64(self):
         x, w = X.astype("f8"), W.astype("f8")

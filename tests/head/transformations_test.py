@@ -153,6 +153,39 @@ class TransformationTest(chunking.ChunkedTestCase):
         )
 
 
+class IgnoredTokenTest(chunking.ChunkedTestCase):
+    labels = np.where(LABELS < 3, -100, LABELS)
+    spoiled = np.where((LABELS < 3)[..., None], np.float32([1, np.nan, np.inf, -np.inf, 0]), X)
+
+    @parameterized.parameters(True, False)
+    def test_its_nan_stays_out_of_every_derivative(self, total):
+        @pr.fuse(total=total)
+        def row(z, label):
+            return pr.cross_entropy(z / 2, label, ignore_index=-100), pr.entropy(z), z.argmax()
+
+        def ours(x, w):
+            return row(pr.Logits(x, w, chunking.BIAS), self.labels[..., None])[0].sum()
+
+        def plain(x, w):
+            return (chunking.cross_entropy((x @ w + chunking.BIAS) / 2) * (LABELS >= 3)).sum()
+
+        def derivatives(loss, x, w):
+            slope = jax.jvp(lambda w: loss(x, w), (w,), (w,))
+            second = jax.grad(lambda w: jnp.sin(jax.grad(loss, 1)(x, w)).sum())(w)
+            return slope, jax.grad(loss, (0, 1))(x, w), second
+
+        got = jax.jit(lambda *args: derivatives(ours, *args))(self.spoiled, W)
+        assert_close(got, in_float64(lambda *args: derivatives(plain, *args), X, W), atol=1e-5)
+
+    @parameterized.parameters(True, False)
+    def test_nan_in_a_token_that_counts_still_reaches_the_weight(self, total):
+        """This function's slope is finite even where its logits are not."""
+        row = pr.fuse(lambda z, counts: jnp.where(counts, z, 0).sum(), total=total)
+        step = jax.jit(jax.grad(lambda w, counts: row(pr.Logits(self.spoiled, w), counts).sum()))
+        self.assertTrue(np.isfinite(step(W, LABELS[..., None] >= 3)).all())
+        self.assertTrue(np.isnan(step(W, LABELS[..., None] >= 2)[1]).all())
+
+
 class TotalTest(chunking.ChunkedTestCase):
     @staticmethod
     def row(z, label, weight, temperature):
@@ -160,15 +193,14 @@ class TotalTest(chunking.ChunkedTestCase):
         return weight * pr.cross_entropy(z, label), pr.entropy(z), z.argmax()
 
     @parameterized.parameters(True, False)
-    def test_only_the_first_result_is_summed_and_has_a_gradient(self, is_chunked):
+    def test_the_first_result_is_summed_and_all_have_gradients(self, is_chunked):
         def ours(x, w, b, weight, t):
             logits = pr.Logits(x, w, b) if is_chunked else x @ w + b[None, None]
             return pr.fuse(self.row, total=True)(logits, LABELS[..., None], weight[..., None], t)
 
         def plain(x, w, b, weight, t):
             z = (x @ w + b) / t
-            entropy = jax.lax.stop_gradient(chunking.entropy(z))
-            return (weight * chunking.cross_entropy(z)).sum(), entropy, z.argmax(-1)
+            return (weight * chunking.cross_entropy(z)).sum(), chunking.entropy(z), z.argmax(-1)
 
         args = X, W, chunking.BIAS, normal(5, 2, 7), np.float32(1.5)
         self.assert_trains_alike(ours, plain, *args)
@@ -176,6 +208,51 @@ class TotalTest(chunking.ChunkedTestCase):
     def test_training_takes_three_products(self):
         text = jax.jit(gradient(LOSSES["total"][0])).lower(X, W).as_text()
         self.assertEqual(text.count("dot_general"), 3)
+
+    def test_the_other_results_under_vmap_and_at_second_order(self):
+        both = pr.fuse(lambda z: (pr.logsumexp(z), pr.entropy(z)), total=True)
+
+        def curvature(results):
+            def loss(x, w):
+                total, others = jax.vmap(results, (0, None))(x, w)
+                return total.sum() + jnp.sin(others).sum()
+
+            return lambda x, w: jax.jvp(jax.grad(loss, (0, 1)), (x, w), (x, w))
+
+        self.assert_agrees(
+            curvature(lambda x, w: both(pr.Logits(x, w))),
+            curvature(lambda x, w: (jax.nn.logsumexp(x @ w, -1).sum(), chunking.entropy(x @ w))),
+            X,
+            W,
+            atol=1e-4,
+        )
+
+    @parameterized.product(is_chunked=[True, False], is_scanned=[True, False])
+    def test_a_metric_costs_what_it_costs_with_no_gradient(self, is_chunked, is_scanned):
+        def cost(metric):
+            fused = pr.fuse(lambda z: (pr.logsumexp(z), metric(pr.entropy(z))), total=True)
+
+            def loss(x, w):
+                total, entropies = fused(pr.Logits(x, w) if is_chunked else x @ w)
+                return total, entropies.mean()
+
+            def scanned(x, w):
+                add = lambda sums, x: (jax.tree.map(jnp.add, sums, loss(x, w)), None)  # noqa: E731
+                return jax.lax.scan(add, (0.0, 0.0), x)[0]
+
+            step = jax.value_and_grad(scanned if is_scanned else loss, (0, 1), has_aux=True)
+            lowered = jax.jit(step).lower(X, W)
+            held = lowered.compile().memory_analysis().temp_size_in_bytes
+            return lowered.as_text().count("dot_general"), held
+
+        products, held = cost(lambda y: y)
+        self.assertEqual(products, 3)
+        self.assertLessEqual(held, cost(jax.lax.stop_gradient)[1])
+
+    def test_a_forward_pass_by_itself_takes_no_product_for_a_metric(self):
+        fused = pr.fuse(lambda z: (pr.logsumexp(z), pr.entropy(z)), total=True)
+        forward = jax.jit(lambda x, w: jax.vjp(fused, pr.Logits(x, w)))
+        self.assertEqual(forward.lower(X, W).as_text().count("dot_general"), 3)
 
     def test_a_sum_of_bfloat16_rows_is_not_rounded(self):
         total = pr.fuse(lambda z: z.sum() + 2**-10, total=True)(jnp.ones((3, 4), "bfloat16"))

@@ -118,12 +118,14 @@ def bind(
     across: Names,
     is_total: bool,
     is_lean: bool,
+    ignores_tokens: bool,
 ) -> list[Array]:
     """Maps a program with scalar results over logits of `shape`. Each result lacks the last axis.
 
     Args:
       inputs: one for each of the program's. They broadcast to `shape`, and have no bias.
       is_total: whether the first result is summed over the tokens.
+      ignores_tokens: whether to keep NaN in the hidden states out of the weights' derivatives.
     """
     labels = TOKEN_LABELS[: len(shape) - 1] + CLASSES
     operands: list[_Labelled] = []
@@ -133,6 +135,7 @@ def bind(
         operands += _factors(x, seen, labels)
         reads.append((tuple(range(first, len(operands))),))
     results = enumerate(program.closed.out_avals)
+    hidden = (term[0] for (term,) in reads if len(term) > 1)
     head = Head(
         program,
         dims=tuple(x.dims for x in operands),
@@ -144,6 +147,7 @@ def bind(
         across=across,
         precision=compat.matmul_precision(),
         is_lean=is_lean,
+        cleared=frozenset(hidden if ignores_tokens else ()),
     )
     first_weight = next(x for x in operands if x.is_weight)
     arrays = [

@@ -67,6 +67,8 @@ class Head:
       precision: JAX's default for matrix products when the call was traced.
       is_lean: whether to pay more products rather than ever take whole rows, which need the whole
         weight on each device.
+      cleared: the hidden states in which an ignored token may hold NaN. A weight's derivative takes
+        them with zero for what is not finite, since `0 * NaN` would spoil all of it.
     """
 
     program: Program
@@ -79,6 +81,7 @@ class Head:
     across: Names
     precision: str | None
     is_lean: bool
+    cleared: frozenset[int] = frozenset()
 
     def __repr__(self) -> str:
         return f"{self.program.name}:{','.join(self.dims)}->{','.join(w.dims for w in self.writes)}"
@@ -142,6 +145,7 @@ class Head:
             dims=tuple(self.dims[i] for i in kept),
             reads=tuple(tuple(tuple(map(kept.index, term)) for term in read) for read in reads),
             writes=tuple(map(renumbered, self.writes)),
+            cleared=frozenset(kept.index(i) for i in self.cleared if i in kept),
         )
         return head, [i in kept for i in range(len(self.dims))]
 

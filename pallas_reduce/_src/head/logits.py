@@ -17,8 +17,8 @@ class Logits:
     """Stands for `x @ weight + bias`, of which only a chunk is ever in memory.
 
     `fuse`, the losses, `logsumexp`, `argmax` and `argmin` take it in place of an array, and reduce
-    over its last axis. The logits and the float results are float32, or float64 if an array is. It
-    is a pytree with the `shape`, `ndim` and `dtype` of the logits.
+    over its last axis. The logits and the operations' results are float32, or float64 if an array
+    is. It is a pytree with the `shape`, `ndim` and `dtype` of the logits.
 
     Args:
       x: the hidden states, `[..., H]`.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -39,22 +40,30 @@ def _head_impl(*operands: Array, head: Head) -> list[Array]:
         return compiled[head](*operands)
 
 
-def _tangent_of(read: Read, moves: Sequence[bool]) -> Read:
+def with_cleared(head: Head, operands: Sequence[Any]) -> tuple[Head, list[Any], dict[int, int]]:
+    """Appends a finite copy of each `cleared` operand, and maps its index to that of the copy."""
+    originals = sorted(head.cleared)
+    copies = [jnp.where(jnp.isfinite(operands[i]), operands[i], 0) for i in originals]
+    wider = dataclasses.replace(head, dims=head.dims + tuple(head.dims[i] for i in originals))
+    return wider, [*operands, *copies], {i: j for j, i in enumerate(originals, len(operands))}
+
+
+def _tangent_of(read: Read, moves: Sequence[bool], copies: Mapping[int, int]) -> Read:
     """The product rule. The tangent of operand `i` is operand `len(moves) + i`."""
     return tuple(
-        (*term[:j], len(moves) + i, *term[j + 1 :])
+        tuple(len(moves) + i if j == moving else copies.get(i, i) for j, i in enumerate(term))
         for term in read
-        for j, i in enumerate(term)
-        if moves[i]
+        for moving in range(len(term))
+        if moves[term[moving]]
     )
 
 
 def _head_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, head: Head) -> Any:
     """One head gives the results and per-token statistics, and a second one is linear."""
     moves = [not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents]
-    moved_reads = [_tangent_of(read, moves) for read in head.reads]
+    moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
     is_product = tuple(any(len(term) > 1 for term in read) for read in head.reads)
-    parts = derivatives.linearize_in_chunks(head.program, tuple(map(bool, moved_reads)), is_product)
+    parts = derivatives.linearize_in_chunks(head.program, moving, is_product)
 
     count = len(head.program.closed.out_avals)
     statistics = enumerate(parts.forward.closed.out_avals[count:], count)
@@ -63,8 +72,9 @@ def _head_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, head: Head) 
     results = both[: len(head.writes)]
     saved = both[len(head.writes) :]
 
-    operands = [*primals, *tangents, *saved]
     wider = dataclasses.replace(head, dims=head.dims * 2 + (head.tokens,) * len(saved))
+    wider, operands, copies = with_cleared(wider, [*primals, *tangents, *saved])
+    moved_reads = [_tangent_of(read, moves, copies) for read in head.reads]
     saved_reads = [((2 * len(primals) + i,),) for i in range(len(saved))]
     at_hand = [*head.reads, *[()] * count, *saved_reads]
     reads = (*(at_hand[i] for i in parts.residuals), *filter(None, moved_reads))

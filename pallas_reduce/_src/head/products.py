@@ -38,9 +38,14 @@ class Chunk:
     fresh: Mapping[str, Array] = dataclasses.field(default_factory=dict)
 
 
+def _as_factor(dtype: np.dtype) -> np.dtype:
+    """bfloat16 holds any narrower float, and has the range that a cotangent needs."""
+    return dtypes.BFLOAT16 if dtype.itemsize == 1 else dtype
+
+
 def _product(formula: str, a: Array, b: Array, dtype: np.dtype) -> Array:
-    common = jnp.result_type(a, b)
-    wanted = jnp.promote_types(dtype, common)
+    common = jnp.promote_types(_as_factor(a.dtype), _as_factor(b.dtype))
+    wanted = jnp.promote_types(_as_factor(dtype), common)
     factors = a.astype(common), b.astype(common)
     return jnp.einsum(formula, *factors, preferred_element_type=wanted).astype(dtype)
 
@@ -76,7 +81,7 @@ def _stored(head: Head, chunk: Chunk) -> Program:
     wanted = [
         result_dtype(head, write, is_added=is_added)
         if write.partner is None
-        else jnp.promote_types(write.dtype, chunk.operand(write.partner).dtype)
+        else jnp.promote_types(*map(_as_factor, (write.dtype, chunk.operand(write.partner).dtype)))
         for write, is_added in zip(head.writes, chunk.added, strict=True)
     ]
 

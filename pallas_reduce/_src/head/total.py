@@ -2,6 +2,8 @@
 
 A loss for each token needs a fourth: the weight's gradient depends on cotangents that do not exist
 yet while the forward pass has the logits. A sum has one cotangent, which can be applied afterwards.
+
+The other results are differentiated as in any head, by code that is dead if they are only metrics.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from pallas_reduce._src import dtypes
 from pallas_reduce._src.head import primitive
 from pallas_reduce._src.head.call import Head, Write
 from pallas_reduce._src.program import derivatives
-from pallas_reduce._src.program.jaxprs import those_where
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 
 def _before_scaling(write: Write) -> Write:
@@ -30,6 +32,24 @@ def _before_scaling(write: Write) -> Write:
     return dataclasses.replace(write, dtype=dtypes.widen_float(write.dtype))
 
 
+def _tangents_of_others(
+    head: Head, operands: Sequence[Array], dots: Sequence[Any], moves: Sequence[bool]
+) -> list[Array]:
+    """The tangents of the inexact results after the first."""
+    writes = tuple(write for write in head.writes[1:] if dtypes.is_inexact(write.dtype))
+    if not writes:
+        return []
+    fixed = those_where(negate(moves), operands)
+
+    def others(*moving: Array) -> list[Array]:
+        return primitive.apply(head, interleave(moves, moving, fixed), writes=writes)
+
+    # Their statistics take a product. It waits for the backward pass, since a forward pass that
+    # runs by itself, outside `jit`, cannot know that no cotangent will come.
+    deferred = jax.checkpoint(others, prevent_cse=False)
+    return jax.jvp(deferred, those_where(moves, operands), those_where(moves, dots))[1]
+
+
 def _total_jvp(head: Head, operands: Sequence[Array], dots: Sequence[Any]) -> Any:
     moves = [not isinstance(dot, SymbolicZero) and dot.dtype != jax.dtypes.float0 for dot in dots]
     moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
@@ -37,12 +57,15 @@ def _total_jvp(head: Head, operands: Sequence[Array], dots: Sequence[Any]) -> An
     program, has_gradient = derivatives.with_gradient(head.program, moving)
     inputs = dict(enumerate(those_where(has_gradient, head.reads), count))
     terms = list(primitive.gradient_writes(head, operands, moves, inputs))
-    results = primitive.apply(
-        head,
-        operands,
-        program=program,
-        writes=head.writes + tuple(_before_scaling(write) for _, write in terms),
+    wider, given, copies = primitive.with_cleared(head, operands)
+    gradients = (
+        dataclasses.replace(write, partner=copies[write.partner])
+        if write.partner in copies
+        else write
+        for _, write in terms
     )
+    writes = (*head.writes, *map(_before_scaling, gradients))
+    results = primitive.apply(wider, given, program=program, writes=writes)
     dtype = results[0].dtype
     parts = []
     for (i, write), gradient in zip(terms, results[count:], strict=True):
@@ -50,11 +73,17 @@ def _total_jvp(head: Head, operands: Sequence[Array], dots: Sequence[Any]) -> An
         is_shared_out = head.varying_axes(write.dims).intersection(head.across)
         parts.append(lax.psum(part, head.across) if is_shared_out else part)
     zeros = [SymbolicZero(jax.typeof(y).to_tangent_aval()) for y in results[:count]]
-    return results[:count], [functools.reduce(jnp.add, parts) if parts else zeros[0], *zeros[1:]]
+    is_inexact = [dtypes.is_inexact(write.dtype) for write in head.writes[1:]]
+    others = interleave(
+        is_inexact,
+        _tangents_of_others(head, operands, dots, moves),
+        those_where(negate(is_inexact), zeros[1:]),
+    )
+    return results[:count], [functools.reduce(jnp.add, parts) if parts else zeros[0], *others]
 
 
 def apply(head: Head, operands: Sequence[Array]) -> list[Array]:
-    """Sums the first result over the tokens. The others have no gradient."""
+    """Sums the first result over the tokens."""
     first, *others = head.writes
     head = dataclasses.replace(head, writes=(dataclasses.replace(first, dims=""), *others))
 

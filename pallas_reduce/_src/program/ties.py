@@ -6,7 +6,7 @@ rewrites we do not control, rounds the row anew.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 from jax.extend.core import Literal, Var
@@ -15,6 +15,8 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.ir import monoids, vocabulary
 from pallas_reduce._src.program import jaxprs, tracing
 from pallas_reduce._src.program.fold import is_row
+
+_EXTREMES = (monoids.MAX, monoids.MIN, monoids.PEAK)
 
 
 def _only_moves_bits(eqn: compat.Equation) -> bool:
@@ -26,15 +28,42 @@ def _is_zero(atom: compat.Atom) -> bool:
     return isinstance(atom, Literal) and bool(np.all(atom.val == 0))
 
 
-def _comparisons_with(closed: compat.Jaxpr, extreme: Var) -> Iterator[Var]:
-    """The rows such as `x == extreme`, `x >= 0.1 * extreme` and `x - extreme == 0`."""
-    levels = {extreme}
+def _is_pick(eqn: compat.Equation, producers: Mapping[Var, compat.Equation]) -> bool:
+    """Whether this is a sum that takes one value of a row, as in `x[i]`."""
+    if eqn.primitive.name != "reduce_sum":
+        return False
+    selecting = next((producers.get(v) for v in jaxprs.variables(eqn.invars)), None)
+    if selecting is None or selecting.primitive.name != "select_n":
+        return False
+    comparing = next((producers.get(v) for v in jaxprs.variables(selecting.invars[:1])), None)
+    return comparing is not None and comparing.primitive.name == "eq"
+
+
+def _members(eqn: compat.Equation, producers: Mapping[Var, compat.Equation]) -> list[Var]:
+    """The scalar results that are values of the operand, and so tie with one of those."""
+    name = eqn.primitive.name
+    if name == "largest":
+        return eqn.outvars[: eqn.params["k"]]
+    if name in ("slice", "split"):
+        return [v for v in eqn.outvars if not is_row(v.aval)]
+    is_extreme = name == "fold" and eqn.params["monoid"] in _EXTREMES
+    return eqn.outvars[:1] if is_extreme or name == "cutoff" or _is_pick(eqn, producers) else []
+
+
+def _comparisons_with(
+    closed: compat.Jaxpr, extremes: Sequence[Var], rows: Set[Var]
+) -> Iterator[Var]:
+    """The rows such as `x == extreme`, `x >= 0.1 * extreme` and `x - extreme == 0`.
+
+    `rows` are the variables that differ along the row. A stack of scalars is not one of them.
+    """
+    levels = set(extremes)
     gaps: set[Var] = set()
     for eqn in closed.jaxpr.eqns:
         name = eqn.primitive.name
         operands = jaxprs.variables(eqn.invars)
         has_level = not levels.isdisjoint(operands)
-        if not is_row(eqn.outvars[0].aval) or name in tracing.RELABELS:
+        if rows.isdisjoint(eqn.outvars):
             levels.update(eqn.outvars if has_level else ())
         elif name == "sub":
             gaps.update(eqn.outvars if has_level else ())
@@ -44,10 +73,19 @@ def _comparisons_with(closed: compat.Jaxpr, extreme: Var) -> Iterator[Var]:
                 yield eqn.outvars[0]
 
 
+def _rows_from(closed: compat.Jaxpr, sources: Sequence[Var]) -> set[Var]:
+    """The rows among `sources`, and those that are computed from them with no fold between."""
+    rows = {v for v in sources if is_row(v.aval)}
+    for eqn in closed.jaxpr.eqns:
+        if rows.intersection(jaxprs.variables(eqn.invars)):
+            rows.update(v for v in eqn.outvars if is_row(v.aval))
+    return rows
+
+
 def found_again(
     jvp: compat.Jaxpr, tangents: Sequence[Var], saved: Sequence[Var], unsteady: Sequence[Var]
 ) -> set[Var]:
-    """What comes from comparing a computed row with its own extreme.
+    """What comes from comparing a computed row with its own extreme, or another of its values.
 
     Args:
       tangents: the results of the linear part.
@@ -59,17 +97,15 @@ def found_again(
     rounded = (v for eqn in eqns if not _only_moves_bits(eqn) for v in eqn.outvars)
     inexact = jaxprs.downstream(jvp, [*rounded, *unsteady])
     from_unsteady = jaxprs.downstream(jvp, unsteady)
+    rows = _rows_from(jvp, jvp.jaxpr.invars)
+    producers = {v: eqn for eqn in eqns for v in eqn.outvars}
     extremes = []
     for eqn in eqns:
         operands = jaxprs.variables(eqn.invars)
-        is_extreme = eqn.primitive.name == "cutoff" or (
-            eqn.primitive.name == "fold"
-            and eqn.params["monoid"] in (monoids.MAX, monoids.MIN, monoids.PEAK)
-        )
         if eqn.params.get("for_ties") and inexact.intersection(operands):
             extremes.append(eqn.outvars[0])
-        elif is_extreme and from_unsteady.intersection(operands):
-            compared = list(_comparisons_with(jvp, eqn.outvars[0]))
+        elif from_unsteady.intersection(operands) and (members := _members(eqn, producers)):
+            compared = list(_comparisons_with(jvp, members, rows))
             if set(compared).intersection(jaxprs.frontier(jvp, tangents, [*saved, *compared])):
-                extremes.append(eqn.outvars[0])
+                extremes += members
     return jaxprs.downstream(jvp, extremes)
