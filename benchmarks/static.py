@@ -25,6 +25,10 @@ _MOST_INSTRUCTIONS = 5
 _ODD_OVER_ALIGNED = 1.5
 # A card with the same multiprocessors gets the same kernels.
 _COMPILED_AS = {"h200": "h100"}
+# The bytes that a row is known to spill, by GPU, case and direction. One more is a miss.
+# This row's sums take half of the registers. Vectors of 8 bytes avoid the spill, but for 9% more
+# instructions, while the spill is one load among 1131.
+KNOWN_SPILLS = {("b200", "rms_norm bfloat16[512, 262144]", "backward"): 4}
 
 
 class Budget(enum.Enum):
@@ -109,7 +113,7 @@ class Figures:
     def estimate(self) -> estimates.Estimate:
         return estimates.estimate(self.counts, self.floor, self.gpu)
 
-    def misses(self, budget: Budget) -> list[str]:
+    def misses(self, budget: Budget, known_spill: int = 0) -> list[str]:
         c = self.counts
         margin = 1.10 if self.has_weight_gradient else 1.05
         instructions = c.instructions / self.floor
@@ -120,7 +124,7 @@ class Figures:
             "L2": c.through_l2 / self.floor <= 1.6,
             "loop": c.fences + c.awaited_loads == 0,
             "rates": not is_rate_bound or self.estimate.share >= 0.9,
-            "spills": c.spill_bytes == 0,
+            "spills": c.spill_bytes <= known_spill,
             "conflicts": c.bank_conflicts == 0,
             "width": c.wide / c.moved >= 0.95,
             "in flight": c.in_flight >= max(32 * KIB, estimates.bytes_to_request(c, self.gpu)),
@@ -224,8 +228,10 @@ def _print_table(gpu: str, chosen: Sequence[Case], saves: bool) -> bool:
         is_compared = has_xla and case.budget is not Budget.NONE
         xla = list(_beside_xla(case, figures)) if is_compared else [["", ""] * has_xla] * 2
         for i, f in enumerate(figures):
-            misses = f.misses(case.budget)
-            verdict = f"missed: {', '.join(misses)}" if misses else case.budget.name.lower()
+            known_spill = KNOWN_SPILLS.get((gpu, str(case), "backward" if i else "forward"), 0)
+            misses = f.misses(case.budget, known_spill)
+            verdict = case.budget.name.lower() + (", but a known spill" if known_spill else "")
+            verdict = f"missed: {', '.join(misses)}" if misses else verdict
             cells = ["+ backward" if i else str(case), *_cells(f), verdict, *xla[i]]
             print(f"| {' | '.join(cells)} |", flush=True)
             within &= not misses

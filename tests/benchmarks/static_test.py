@@ -76,6 +76,14 @@ class BudgetTest(parameterized.TestCase):
         bad = dataclasses.replace(good, counts=dataclasses.replace(GOOD, **fault))
         self.assertEqual(bad.misses(budget), [name])
 
+    @parameterized.parameters((4, []), (8, ["spills"]))
+    def test_a_known_spill_is_a_miss_once_it_grows(self, spill_bytes, misses):
+        (((_, name, _), known),) = static.KNOWN_SPILLS.items()
+        self.assertIn(name, map(str, static.cases()))
+        found = dataclasses.replace(GOOD, spill_bytes=spill_bytes)
+        figures = static.Figures("b200", "cluster", 1, 100, 50, False, found)
+        self.assertEqual(figures.misses(Budget.NONE, known), misses)
+
     def test_a_faster_memory_needs_fewer_instructions(self):
         busy = dataclasses.replace(GOOD, instructions=1000)
         found = [estimates.estimate(busy, 100, gpu) for gpu in ("h100", "h200", "b200")]
