@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array, lax
 
 from pallas_reduce._src import compat, config, dtypes
 from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src.backends.catalog import BACKENDS
 from pallas_reduce._src.primitive.bind import bind
 from pallas_reduce._src.program import jaxprs
 from pallas_reduce._src.program.forms import Form, form_of
@@ -41,7 +43,9 @@ def map_rows(
     """
     is_present = [x is not None for x in operands]
     arrays = [x for x in operands if x is not None]
-    rows = Rows.of(name, arrays, axes, axis_name)
+    # Tables may differ in their number of entries.
+    entries: list[Any] = [jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in arrays]
+    rows = Rows.of(name, entries if has_tables else arrays, axes, axis_name)
 
     def with_gaps(*given: Array) -> Any:
         return fn(*jaxprs.interleave(is_present, given, [None] * len(operands)))
@@ -60,6 +64,12 @@ def map_rows(
         pairs = zip(results, traced.program.closed.out_avals, strict=True)
         results = [lax.squeeze(y, _dropped(seen, axes)) for y, seen in pairs]
     return traced.results.unflatten(results)
+
+
+def serves_tables() -> bool:
+    """Whether a call with `has_tables` would run. A back end that is chosen by name may refuse."""
+    backend = BACKENDS.get(config.current_backend())
+    return backend is None or "lookup" not in backend.lacks
 
 
 def widen(x: Array) -> Array:

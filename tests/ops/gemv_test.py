@@ -67,9 +67,10 @@ class GemvTest(parameterized.TestCase):
             * (np.repeat(scales, length // groups, 1) if groups else 1)
             * f64(x)[..., None, :]
         )
+        options = dict(scales=scales, block_size=length // groups if groups else None)
         with on(backend):
-            got = pr.gemv(w, x, scales=scales, bias=bias, epilogue=jnp.abs)
-            wide = pr.gemv(w, x.astype("f4"), scales=scales)
+            got = pr.gemv(w, x, bias=bias, epilogue=jnp.abs, **options)
+            wide = pr.gemv(w, x.astype("f4"), **options)
         self.assertEqual((got.dtype, got.shape), (x.dtype, (*batch, 12)))
         self.assertLessEqual(Expected(np.abs(terms.sum(-1) + bias)).excess(got), 1)
         self.assertLessEqual(Expected(terms.sum(-1), np.abs(terms).max(-1)).excess(wide), 1)
@@ -126,13 +127,13 @@ class GemvTest(parameterized.TestCase):
         self.assertEqual(run.counts.lanes["ex2"], run.launch.blocks * run.launch.threads)
 
 
-def decoded(w, scales, zero_points):
-    """In float64, for `[..., M, K]` weights and scales of the same rank."""
+def decoded(w, scales, zero_points, block=None):
+    """In float64, for `[..., M, K]` weights and scales of that rank, by default in equal blocks."""
+    rows, length = w.shape[-2:]
+    height, width = block or (rows // scales.shape[-2], length // scales.shape[-1])
 
     def spread(blocks):
-        for axis in (-2, -1):
-            blocks = blocks.repeat(w.shape[axis] // blocks.shape[axis], axis)
-        return blocks
+        return blocks.repeat(height, -2).repeat(width, -1)[..., :rows, :length]
 
     shifted = f64(w) if zero_points is None else f64(w) - spread(f64(zero_points))
     return shifted * spread(f64(scales))
@@ -145,6 +146,11 @@ def checkpoint(dtype, shape, blocks, scale_dtype="bfloat16", zero_dtype=None):
     if zero_dtype is None:
         return w, scales, None
     return w, scales, np.random.default_rng(4).uniform(0, 7.9, blocks).astype(jnp.dtype(zero_dtype))
+
+
+def equal_blocks(w, scales):
+    """The `block_size` of arrays as they are stored."""
+    return tuple(n // count for n, count in zip(w.shape[-2:], scales.shape[-2:], strict=True))
 
 
 def as_stored(arrays, transposed):
@@ -178,7 +184,14 @@ class FormatTest(parameterized.TestCase):
         arrays, x = checkpoint(dtype, (20, 192), blocks, *dtypes), normal(1, 3, 192)
         w, scales, zero_points = as_stored(arrays, transposed)
         with on(backend):
-            got = pr.gemv(w, x, scales=scales, zero_points=zero_points, transposed=transposed)
+            got = pr.gemv(
+                w,
+                x,
+                scales=scales,
+                zero_points=zero_points,
+                block_size=equal_blocks(w, scales),
+                transposed=transposed,
+            )
         assert_is_sum(got, decoded(*arrays) * x[:, None])
 
     @parameterized.product(
@@ -224,8 +237,25 @@ class FormatTest(parameterized.TestCase):
         transposed = seed % 4 == 3
         w, scales, zero_points = as_stored(arrays, transposed)
         with on("ptx" if seed % 5 == 4 else "llvm"):
-            got = pr.gemv(w, x, scales=scales, zero_points=zero_points, transposed=transposed)
+            got = pr.gemv(
+                w,
+                x,
+                scales=scales,
+                zero_points=zero_points,
+                block_size=equal_blocks(w, scales),
+                transposed=transposed,
+            )
         assert_is_sum(got, decoded(*arrays) * f64(x)[:, None])
+
+    @parameterized.parameters(
+        ("xla", "float8_e5m2"), ("llvm", "float8_e4m3fn"), ("ptx", "float8_e4m3fn")
+    )
+    def test_a_float8_vector_gives_float32(self, backend, dtype):
+        w, (x, _) = normal(0, 16, 256), pr.quantize(normal(1, 256), dtype)
+        with on(backend):
+            got = pr.gemv(w, x)
+        self.assertEqual(got.dtype, np.float32)
+        assert_is_sum(got, f64(w) * f64(x))
 
     def test_fewer_scales_than_lanes(self):
         arrays, x = checkpoint("int8", (32, 96), (32, 3)), normal(1, 19, 96, dtype="bfloat16")
@@ -246,7 +276,9 @@ class FormatTest(parameterized.TestCase):
             return x @ ((w.astype("f4") - zeros) * scales)
 
         def ours(x, scales, zeros):
-            return pr.gemv(w, x, scales=scales, zero_points=zeros, transposed=True)
+            return pr.gemv(
+                w, x, scales=scales, zero_points=zeros, block_size=(4, 2), transposed=True
+            )
 
         args = normal(2, 2, 6), x, scales, zeros
         assert_close(vjp(ours, *args), vjp(plain, *args), atol=1e-3)
@@ -334,6 +366,36 @@ class ExpertTest(parameterized.TestCase):
             got = pr.gemv(w, x, index=index, epilogue=lambda y: jnp.where(y > -1e9, y, 0))
         self.assertTrue(np.isnan(np.delete(got, 1, 0)).all())
         assert_is_sum(got[1], f64(w[-1]) * x)
+
+    @parameterized.parameters(BACKENDS)
+    def test_each_vector_gets_its_own_expert_of_one_weight(self, backend):
+        w, index = np.float32([1, 2, 3, 4]).reshape(4, 1, 1), np.arange(40).reshape(20, 2) * 7 % 4
+        x, bias = normal(0, 20, 1), normal(1, 4, 1)
+        with on(backend):
+            got = pr.gemv(w, x, index=index[:, 0]), pr.gemv(w, x, index=index, bias=bias)
+        chosen = w[index, 0] * x[:, None]
+        assert_close(got, (chosen[:, 0], chosen + bias[index]))
+
+    @parameterized.parameters("jit", "scan", "remat")
+    def test_an_epilogue_may_be_short_lived_and_close_over_a_parameter(self, around):
+        w, x, index = normal(0, 3, 8, 8), normal(1, 2, 8), np.int32([0, 2])
+
+        def ours(x, slope):
+            leaky = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+            y = pr.gemv(w, x, index=index, epilogue=leaky)
+            return pr.gemv(w, y, index=index, epilogue=lambda y: jax.nn.relu(y) * 2)
+
+        def plain(x, slope):
+            y = jax.nn.leaky_relu(jnp.einsum("bmk,bk->bm", w[index], x), slope)
+            return jax.nn.relu(jnp.einsum("bmk,bk->bm", w[index], y)) * 2
+
+        def scanned(x, slope):
+            return jax.lax.scan(lambda x, slope: (ours(x, slope), None), x, slope[None])[0]
+
+        fn = {"jit": jax.jit(ours), "scan": scanned, "remat": jax.checkpoint(ours)}[around]
+        args = normal(2, 2, 8), x, np.float32(0.25)
+        with on("llvm"):
+            assert_close(vjp(fn, *args), vjp(plain, *args), atol=1e-4)
 
     def test_only_the_chosen_experts_are_read(self):
         w, x, index = (

@@ -187,6 +187,36 @@ class QuantizeTest(parameterized.TestCase):
         ends = [np.rint(y) if dtype == "int8" else f64(y.astype(jnp.dtype(dtype))) for y in near]
         self.assertTrue(((got == ends[0]) | (got == ends[1])).all())
 
+    @parameterized.product(
+        backend=BACKENDS,
+        case=[(4304, 128, "bfloat16"), (1001, 256, "bfloat16"), (45, 4, "float32"), (40, 64, "f4")],
+    )
+    def test_a_short_last_group_is_as_if_zeros_followed(self, backend, case):
+        length, size, dtype = case
+        x = normal(0, 3, length, dtype=dtype)
+
+        def row(x):
+            """Past the row's end, a kernel has zeros, of which this makes the largest values."""
+            return pr.quantize(100 - x.astype("f4") ** 2, E4M3, group_size=size, scale_dtype=E8M0)
+
+        x = (abs(x) / 4 + 9).astype(x.dtype)
+        y = np.pad(100 - x.astype("f4") ** 2, ((0, 0), (0, -length % size)))
+        with on("xla"):
+            values, scales = pr.quantize(y, E4M3, group_size=size, scale_dtype=E8M0)
+        with on(backend):
+            assert_same_bits(pr.fuse(row)(x)[1], scales)
+            got = pr.quantize(y[:, :length], E4M3, group_size=size, scale_dtype=E8M0)
+        assert_same_bits(got, (values[:, :length], scales))
+
+    def test_a_short_last_group_down_columns_and_beside_arithmetic(self):
+        x = normal(0, 20, 3)
+        want = [y.T for y in pr.quantize(np.pad(x.T, ((0, 0), (0, 4))), "int8", group_size=8)]
+        assert_same_bits(pr.quantize(x, "int8", group_size=8, axis=0), (want[0][:20], want[1]))
+        doubled = pr.fuse(lambda x: pr.quantize(x, "int8", group_size=8)[1] * 2)
+        assert_same_bits(doubled(x.T), want[1].T * 2)
+        with self.assertRaisesRegex(NotImplementedError, "short last group.*outside"):
+            pr.fuse(lambda x: pr.quantize(x[:10], "int8", group_size=8))(x.T)
+
     @parameterized.parameters(BACKENDS)
     def test_a_scale_for_each_column(self, backend):
         x = normal(0, 40, 6)

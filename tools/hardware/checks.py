@@ -179,6 +179,19 @@ _QUANTIZED = [
         ("int8", 4, 96),
     ),
     of_program(
+        "gemv with a short last block",
+        lambda w, x, s, z: pr.gemv(w, x, scales=s, zero_points=z, block_size=128),
+        ("int4", 70, 4304),
+        _f32(2, 4304),
+        _f32(70, 34),
+        ("int8", 70, 34),
+    ),
+    of_program(
+        "scales of a short last group",
+        lambda x: pr.quantize(x, "int8", group_size=256)[1],
+        _f32(9, 1001),
+    ),
+    of_program(
         "gemv of experts",
         lambda w, x, s, index: pr.gemv(w, x, scales=s, index=index),
         ("int4", 8, 40, 512),

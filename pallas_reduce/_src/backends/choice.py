@@ -74,7 +74,8 @@ def _why_not_these_groups(graph: Graph, problem: Problem) -> str | None:
     for size in {x.param.size for x in graph.nodes if x.op == "group"}:
         if size != next_power_of_two(size) or size > LARGEST_GROUP:
             return f"a group of {size} values is no power of two up to {LARGEST_GROUP}"
-        if is_reduced != sorted(is_reduced) or problem.shape[real[-1]] % size:
+        straddles_axes = sum(is_reduced) > 1 and problem.shape[real[-1]] % size
+        if is_reduced != sorted(is_reduced) or straddles_axes:
             return "its groups do not lie along the last axis"
     return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +14,77 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes, weak_cache
-from pallas_reduce._src.map_rows import map_rows
+from pallas_reduce._src import arguments, compat, dtypes, weak_cache
+from pallas_reduce._src.map_rows import map_rows, serves_tables
 from pallas_reduce._src.operation import operation
+from pallas_reduce._src.ops.blocks import BlockSize, checked_block_size
 from pallas_reduce._src.ops.rows import Row, cast
 from pallas_reduce._src.ops.weights import Layout
+from pallas_reduce._src.program import jaxprs, tracing
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 from pallas_reduce._src.program.tables import looked_up
 
 Epilogue = Callable[[Array], Array]
 
 
+class _Operands(NamedTuple):
+    """The arrays of a call, or one row of each."""
+
+    w: Array
+    x: Array
+    scales: Array | None
+    bias: Array | None
+    zero_points: Array | None
+    choices: Array | None
+
+
+def _dtype_of_sums(w: Array, x: Array) -> np.dtype:
+    return dtypes.FLOAT64 if dtypes.FLOAT64 in (w.dtype, x.dtype) else dtypes.FLOAT32
+
+
 @dataclasses.dataclass(frozen=True)
 class _Product:
-    """Its operands are w, x, the scales, the bias, the zero points and the index, or None."""
+    """With `looks_up_experts`, the chosen experts are read in place, and else they are copied."""
 
     name: str
     layout: Layout
     epilogue: Epilogue | None
+    looks_up_experts: bool = False
 
-    def _row(
-        self,
-        w: Row,
-        x: Row,
-        scale: Row | None,
-        bias: Array | None,
-        zero_point: Row | None,
-        index: Array | None,
-        *,
-        looks_up: bool,
-    ) -> Array:
-        if index is not None and looks_up:
-            number = lax.clamp(np.int32(0), index.reshape(()), np.int32(self.layout.experts - 1))
-            w = looked_up(w, number)
-            scale, bias, zero_point = (
-                None if y is None else looked_up(y, number) for y in (scale, bias, zero_point)
-            )
-        wide = dtypes.FLOAT64 if dtypes.FLOAT64 in (w.dtype, x.dtype) else dtypes.FLOAT32
-        is_grouped = self.layout.groups > 1
+    def _entry_of_scales(self, row: Row, expert: Array | None, first: Array | None) -> Row:
+        """For each weight of a row, where its scale lies in their table."""
+        layout = self.layout
+        number = lax.div(lax.iota(dtypes.UINT32, row.size), np.uint32(layout.along.size))
+        start = np.uint32(0) if first is None else first.reshape(())
+        if expert is not None:
+            start += expert.astype(dtypes.UINT32) * np.uint32(layout.entries_per_expert)
+        last = layout.experts * layout.entries_per_expert - 1
+        return jnp.minimum(start + number, np.uint32(last))
+
+    def _from_tables(self, rows: _Operands, first: Array | None, *, is_shared: bool) -> _Operands:
+        """Looks up each table's entry. With `is_shared`, one zero point serves all blocks."""
+
+        def entry(table: Array | None, number: Array | None) -> Any:
+            return table if table is None or number is None else looked_up(table, number)
+
+        expert = None
+        if rows.choices is not None and self.looks_up_experts:
+            last = np.int32(self.layout.experts - 1)
+            expert = lax.clamp(np.int32(0), rows.choices.reshape(()), last)
+        block = expert
+        if self.layout.looks_up_scales:
+            block = self._entry_of_scales(rows.w, expert, first)
+        return rows._replace(
+            w=entry(rows.w, expert),
+            scales=entry(rows.scales, block),
+            bias=entry(rows.bias, expert),
+            zero_points=entry(rows.zero_points, expert if is_shared else block),
+        )
+
+    def _row(self, rows: _Operands) -> Array:
+        w, x, scale, bias, zero_point, index = rows
+        wide = _dtype_of_sums(w, x)
+        is_grouped = self.layout.along.count != 1
         w = jnp.atleast_1d(w).astype(wide)
         if zero_point is not None:
             w -= zero_point.astype(wide)
@@ -69,44 +102,94 @@ class _Product:
                 raise ValueError(
                     f"gemv: epilogue must map a scalar to a scalar, but gave shape {y.shape}."
                 )
-        y = cast(y, x.dtype)
+        # A sum of many products is out of range for a float of 8 bits or fewer.
+        y = cast(y, x.dtype if x.dtype.itemsize > 1 else dtypes.FLOAT32)
         if index is None:
             return y
         index = index.reshape(())
         return jnp.where((index >= 0) & (index < self.layout.experts), y, np.nan)
 
-    def run(self, operands: Sequence[Array | None], *, looks_up: bool = False) -> Array:
-        """The operands have been laid out. With `looks_up`, only chosen experts are read."""
-        row = functools.partial(self._row, looks_up=looks_up)
-        axes = self.layout.axes
-        y = map_rows(self.name, row, operands, axes, drop_axes=True, has_tables=looks_up)
-        return y.reshape(self.layout.result_shape)
+    def run(self, given: _Operands) -> Array:
+        layout = self.layout
+        index = layout.choices(given.choices)
 
-    def _run_on_copies(self, index: Array, w: Array, x: Array, *others: Array | None) -> Array:
         def chosen(table: Array | None) -> Array | None:
-            return None if table is None else jnp.take_along_axis(table, index, 0, mode="clip")
+            if table is None or index is None or self.looks_up_experts:
+                return table
+            return jnp.take_along_axis(table, index, 0, mode="clip")
 
-        return self.run([chosen(w), x, *map(chosen, others), index])
+        operands = [
+            chosen(layout.weights(given.w)),
+            layout.vectors(given.x),
+            layout.per_piece(chosen(layout.per_block(given.scales))),
+            chosen(layout.per_result(given.bias)),
+            layout.per_piece(chosen(layout.per_block(given.zero_points))),
+            index,
+            layout.first_entries(),
+        ]
+        is_shared = given.zero_points is not None and given.zero_points.shape in ((), (1,))
 
-    def run_with_experts(self, operands: Sequence[Array | None], index: Array) -> Array:
-        """A derivative gathers the chosen experts first, and JAX scatters their gradients."""
+        def row(*rows: Any) -> Array:
+            *own, first = rows
+            return self._row(self._from_tables(_Operands(*own), first, is_shared=is_shared))
 
-        @jax.custom_jvp
-        def product(operands: Sequence[Array | None], index: Array) -> Array:
-            return self.run([*operands, index], looks_up=True)
+        has_tables = self.looks_up_experts or layout.looks_up_scales
+        y = map_rows(self.name, row, operands, layout.axes, drop_axes=True, has_tables=has_tables)
+        return y.reshape(layout.result_shape)
 
-        def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-            given, index = primals
-            moves = [t is not None and not isinstance(t, SymbolicZero) for t in tangents[0]]
-            fixed = those_where(negate(moves), given)
-            return jax.jvp(
-                lambda *xs: self._run_on_copies(index, *interleave(moves, xs, fixed)),
-                those_where(moves, given),
-                those_where(moves, tangents[0]),
-            )
 
-        product.defjvp(jvp, symbolic_zeros=True)
-        return product(list(operands), index)
+def _without_closure(
+    name: str, epilogue: Epilogue | None, dtype: np.dtype
+) -> tuple[Callable[[Sequence[Array]], Epilogue | None], list[Array]]:
+    """Traces an epilogue. Returns what it closes over, and a function from that to the epilogue.
+
+    JAX may run a derivative's rule much later, when the epilogue and its traced values are gone.
+    """
+    if epilogue is None:
+        return lambda _: None, []
+    scalar = jax.core.ShapedArray((), dtype)
+    closed = tracing.trace_within_limit(lambda y: jnp.asarray(epilogue(y)), [scalar], name)
+    jaxpr = closed.jaxpr
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    opened = tracing.extract(closed, variables, jaxpr.outvars)
+    apply = jaxprs.at_its_source(compat.rebind)
+
+    def closing_over(captured: Sequence[Array]) -> Epilogue:
+        return lambda y: jaxprs.call(opened, [*captured, y], apply)[0]
+
+    return closing_over, [jnp.asarray(x) for x in closed.consts]
+
+
+def _run_with_tables(plain: _Product, fast: _Product, operands: _Operands) -> Array:
+    """Runs `fast`. A lookup has no derivative, so derivatives run `plain`, which needs none."""
+    dtype = _dtype_of_sums(operands.w, operands.x)
+    closing_over, captured = _without_closure(plain.name, plain.epilogue, dtype)
+    arrays, tree = jax.tree.flatten((operands, captured))
+
+    def run(product: _Product, arrays: Sequence[Array]) -> Array:
+        operands, captured = jax.tree.unflatten(tree, arrays)
+        return dataclasses.replace(product, epilogue=closing_over(captured)).run(operands)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        moves = [not isinstance(t, SymbolicZero) for t in tangents]
+        fixed = those_where(negate(moves), primals)
+        return jax.jvp(
+            lambda *xs: run(plain, interleave(moves, xs, fixed)),
+            those_where(moves, primals),
+            those_where(moves, tangents),
+        )
+
+    product = jax.custom_jvp(lambda *arrays: run(fast, arrays))
+    product.defjvp(jvp, symbolic_zeros=True)
+    return product(*arrays)
+
+
+def _looks_up_scales(layout: Layout) -> bool:
+    """Whether K ends in a short block, and lookups can serve. Repeating scales takes memory."""
+    sizes = layout.experts, layout.down.length, layout.along.length
+    if not layout.along.is_ragged or not all(isinstance(size, int) and size for size in sizes):
+        return False
+    return serves_tables() and layout.experts * layout.entries_per_expert < 2**31
 
 
 def _as_int32(index: Array) -> Array:
@@ -126,21 +209,23 @@ def _gemv(
     index: Array | None,
     *,
     transposed: bool,
+    block_size: BlockSize,
     epilogue: Epilogue | None = None,
 ) -> Array:
     x = arguments.as_array(name, "x", x)
-    layout = Layout.of(name, w, x, scales, zero_points, bias, index, transposed=transposed)
-    operands = [
-        layout.weights(w),
-        layout.vectors(x),
-        layout.per_block(scales),
-        layout.per_result(bias),
-        layout.per_block(zero_points),
-    ]
-    product = _Product(name, layout, epilogue)
-    if index is None:
-        return product.run([*operands, None])
-    return product.run_with_experts(operands, layout.choices(_as_int32(index)))
+    layout = Layout.of(
+        name, w, x, scales, zero_points, bias, index, transposed=transposed, block_size=block_size
+    )
+    operands = _Operands(
+        w, x, scales, bias, zero_points, None if index is None else _as_int32(index)
+    )
+    plain = _Product(name, layout, epilogue)
+    if _looks_up_scales(layout):
+        layout = layout.with_scales_as_tables()
+    elif index is None:
+        return plain.run(operands)
+    fast = _Product(name, layout, epilogue, looks_up_experts=index is not None)
+    return _run_with_tables(plain, fast, operands)
 
 
 _plain_gemv = operation(_gemv)
@@ -157,6 +242,7 @@ def gemv(
     *,
     scales: ArrayLike | None = None,
     zero_points: ArrayLike | None = None,
+    block_size: int | Sequence[int] | None = None,
     bias: ArrayLike | None = None,
     epilogue: Epilogue | None = None,
     transposed: bool = False,
@@ -165,18 +251,22 @@ def gemv(
     """`epilogue(w[M, K] @ x[..., K] + bias)`, summed in float32 and returned in x's dtype.
 
     A weight stands for `(w - zero_points) * scales`, and is decoded in the kernel. Several vectors
-    share one read of `w`. Quantized weights are never widened whole, however many there are.
+    share one read of `w`. Quantized weights are never widened whole, however many there are. If
+    `x` has 8 bits or fewer, the result is float32.
 
     Args:
       w: floats, float8 and float4 too. Integers, such as int8 and uint4, need `scales`.
-      scales: `()`, `[M]`, or `[M / a, K / b]` for blocks of `a` by `b` weights. Exponents that a
-        checkpoint stores as uint8 must be viewed as `float8_e8m0fnu`.
-      zero_points: integers or floats, with the shape of `scales`.
+      scales: one value, `[M]`, or `[M / a, K / b]`, rounded up, for blocks of `a` by `b` weights.
+        Exponents that a checkpoint stores as uint8 must be viewed as `float8_e8m0fnu`.
+      zero_points: integers or floats: one value, or an array with the shape of `scales`.
+      block_size: `(a, b)`, or `b` alone where `a` is 1 or `b`. The last block along an axis may be
+        short. By default the blocks are equal, or have the power of two that gives so many. It is
+        an error if both fit and differ, or if the axes of `scales` look swapped.
       bias: broadcasts to the result, `[..., M]`.
       epilogue: maps one scalar to one scalar, as `jax.nn.silu` does. Like a static argument of
         `jax.jit`, each new function object is compiled anew. No cache keeps it alive.
       transposed: whether `w` is `[K, M]`, as Flax stores a kernel. 2-D scales are then
-        `[K / b, M / a]`.
+        `[K / b, M / a]`, and `block_size` is `(b, a)`.
       index: which expert each vector goes to. `w`, `scales`, `zero_points` and `bias` then have a
         leading axis of experts, and only the chosen ones are read. With shape `x.shape[:-1]` the
         result is `[..., M]`, and with one more axis J it is `[..., J, M]`. An index that is
@@ -191,4 +281,5 @@ def gemv(
     if not isinstance(transposed, bool | np.bool_):
         raise TypeError(f"gemv: transposed must be a bool, but is {transposed!r}.")
     compiled = _plain_gemv if epilogue is None else _gemv_with(epilogue)
-    return compiled("gemv", w, x, scales, bias, zero_points, index, transposed=bool(transposed))
+    options = {"transposed": bool(transposed), "block_size": checked_block_size("gemv", block_size)}
+    return compiled("gemv", w, x, scales, bias, zero_points, index, **options)

@@ -89,9 +89,13 @@ def _quantize(
     x = arguments.real_logits(name, "x", x)
     axis = arguments.class_axis(name, axis, x.ndim)
     if size is not None:
-        _check_size(name, "group_size", size, x.shape[axis])
-        if x.shape[axis] == 0:
+        length = x.shape[axis]
+        if length == 0:
             return x.astype(dtype), x.astype(scale_dtype)
+        if not isinstance(length, int):
+            _check_size(name, "group_size", size, length)
+        elif size > length:
+            size = None
     row = functools.partial(_quantize_row, dtype=dtype, size=size, scale_dtype=scale_dtype)
     return map_rows(name, row, [x], (axis,))
 
@@ -116,8 +120,8 @@ def quantize(
 
     Args:
       dtype: `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, or `jnp.int8`, which runs from -127 to 127.
-      group_size: how many neighbours along `axis` share a scale. With None, the whole row does, and
-        the scales have size 1 along it.
+      group_size: how many neighbours along `axis` share a scale. The last group may be short, as
+        `gemv` takes it with this `block_size`. With None, the whole row is one group.
       scale_dtype: float32, or `jnp.float8_e8m0fnu`, which rounds each scale up to a power of two.
 
     >>> pr.quantize(jnp.array([127.0, -50.0, 254.0, 4.0]), jnp.int8, group_size=2)
@@ -125,6 +129,8 @@ def quantize(
     """
     if group_size is not None:
         group_size = arguments.static_integer("quantize", "group_size", group_size)
+        if group_size < 1:
+            raise ValueError(f"quantize: group_size must be positive, but is {group_size}.")
     return _quantize(
         "quantize",
         x,

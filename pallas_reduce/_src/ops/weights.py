@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Collection
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src import arguments, compat, dtypes
+from pallas_reduce._src.map_rows import widen
+from pallas_reduce._src.ops.blocks import BlockSize, Cut, Matrix
 
 Shape = tuple[Any, ...]
 
@@ -32,11 +38,16 @@ def _check_dtypes(
             " that way: pass scales.view(jnp.float8_e8m0fnu). If they are plain factors, convert"
             " them to float32."
         )
-    if zero_points is not None and (scales is None or zero_points.shape != scales.shape):
+
+
+def _check_zero_points(name: str, scales: Array | None, zero_points: Array | None) -> None:
+    if zero_points is None:
+        return
+    if scales is None or zero_points.shape not in ((), (1,), scales.shape):
         theirs = "there are none" if scales is None else f"those have shape {scales.shape}"
         raise ValueError(
-            f"{name}: zero_points has shape {zero_points.shape}."
-            f" It needs that of scales, but {theirs}."
+            f"{name}: zero_points has shape {zero_points.shape}. It must be one value for all"
+            f" scales, or have their shape, but {theirs}."
         )
 
 
@@ -62,47 +73,74 @@ def _of_one_expert(name: str, argument: str, x: Array, experts: Shape) -> Shape:
     return x.shape[len(experts) :]
 
 
-def _blocks(
-    name: str, shape: Shape, rows: int, length: int, *, transposed: bool
-) -> tuple[int, int]:
-    """How many blocks one expert's scales stand for, along M and along K."""
-    if shape in ((), (rows,)):
-        return (rows if shape else 1), 1
-    wanted = "[K / b, M / a]" if transposed else "[M / a, K / b]"
-    if len(shape) == 2:
-        blocks, groups = shape[::-1] if transposed else shape
-        if groups == 0 or length % groups:
-            raise ValueError(
-                f"{name}: scales has {groups} groups per row, which do not divide K = {length}."
-                f" Its shape must be {wanted}."
-            )
-        if blocks == rows or (blocks and rows % blocks == 0):
-            return blocks, groups
-    raise ValueError(
-        f"{name}: scales has shape {shape}, but needs (), ({rows},), or {wanted} with M = {rows}."
-    )
+def _devices_along(w: Array, axis: int, cut: Cut) -> int:
+    """How many devices may share out an axis of `w`.
+
+    XLA has yet to choose what Auto axes cut. They count only where scales are repeated anyway.
+    """
+    sharding = jax.typeof(w).sharding
+    entry = compat.mesh_axes_of(sharding.spec)[axis] or ()
+    names = entry if isinstance(entry, tuple) else (entry,)
+    if cut.is_ragged:
+        names = (*names, *sharding.mesh.auto_axes)
+    return math.prod(sharding.mesh.shape[name] for name in names)
+
+
+def _equal_pieces(w: Array, axis: int, cut: Cut) -> compat.Size:
+    """The fewest equal pieces of an axis, none of which straddles two blocks or two devices."""
+    if cut.count in (1, cut.length) or not isinstance(cut.length, int) or not cut.length:
+        return cut.count
+    share = cut.length // math.gcd(cut.length, _devices_along(w, axis, cut))
+    return cut.length // math.gcd(cut.size, share)
+
+
+def _whole_along(x: Array, axes: Collection[int]) -> Array:
+    """`x`, not sharded along these axes."""
+    sharding = jax.typeof(x).sharding
+    spec = compat.mesh_axes_of(sharding.spec)
+    if not any(spec[d] for d in axes):
+        return x
+    kept = (None if d in axes else names for d, names in enumerate(spec))
+    return jax.reshard(x, sharding.update(spec=jax.P(*kept)))
+
+
+def _for_each_piece(x: Array, axis: int, cut: Cut, pieces: compat.Size) -> Array:
+    """From a value for each block along an axis, to one for each of its equal pieces."""
+    if x.shape[axis] in (1, pieces):
+        return x
+    # In float32, so that the gradients of a block's pieces are added up before they are rounded.
+    x = widen(_whole_along(x, [axis]))
+    sizes = list(x.shape)
+    sizes.insert(axis + 1, cut.size * pieces // cut.length)
+    repeated = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), sizes)
+    return lax.slice_in_dim(lax.collapse(repeated, axis, axis + 2), 0, pieces, axis=axis)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The call's dimensions are the experts, the batch, the choices, and then those of a matrix.
 
-    A matrix is `[M / a, a, K / b, b]`, or with `transposed` `[K / b, b, M / a, a]`.
+    A matrix is `[M / a, a, K / b, b]`, or with `transposed` `[K / b, b, M / a, a]`, in equal
+    pieces of `a` by `b` weights. The pieces are the blocks, unless the last block is short. Then
+    they are smaller, and each scale is repeated. Or K stays whole, and the scales are a table.
 
     Attributes:
       table: `(experts,)`, or empty if there is no index.
       own_choices: `(J,)`, or empty.
-      blocks, groups: the scales along M and along K.
+      down, along: the blocks along M and along K.
+      blocks, groups: the number of pieces along M and along K.
+      looks_up_scales: whether K is whole, and the scales and zero points are tables.
     """
 
     table: Shape
     batch: Shape
     own_choices: Shape
-    rows: int
-    length: int
+    down: Cut
+    along: Cut
     blocks: int
     groups: int
     transposed: bool
+    looks_up_scales: bool = False
 
     @classmethod
     def of(
@@ -116,6 +154,7 @@ class Layout:
         index: Array | None,
         *,
         transposed: bool,
+        block_size: BlockSize,
     ) -> Layout:
         rank = 2 if index is None else 3
         if w.ndim != rank or x.ndim == 0 or x.shape[-1] != w.shape[-2 if transposed else -1]:
@@ -125,15 +164,19 @@ class Layout:
                 f" They must be [{wanted}] and [..., K]."
             )
         _check_dtypes(name, w, x, scales, zero_points)
+        _check_zero_points(name, scales, zero_points)
+        if scales is None and block_size is not None:
+            raise ValueError(f"{name}: block_size names the blocks of scales, but there are none.")
         table = w.shape[:-2]
         if table == (0,):
             raise ValueError(f"{name}: w has shape {w.shape}, so there is no expert to choose.")
-        rows = w.shape[-1 if transposed else -2]
-        length = x.shape[-1]
+        axis_of_m, axis_of_k = (-1, -2) if transposed else (-2, -1)
+        matrix = Matrix(name, w.shape[axis_of_m], w.shape[axis_of_k], transposed)
         choices = () if index is None else _choices(name, x, index)
         shape = () if scales is None else _of_one_expert(name, "scales", scales, table)
-        blocks, groups = _blocks(name, shape, rows, length, transposed=transposed)
-        layout = cls(table, x.shape[:-1], choices, rows, length, blocks, groups, transposed)
+        down, along = matrix.cuts(shape, block_size)
+        pieces = _equal_pieces(w, axis_of_m, down), _equal_pieces(w, axis_of_k, along)
+        layout = cls(table, x.shape[:-1], choices, down, along, *pieces, transposed)
         if bias is not None:
             shape = _of_one_expert(name, "bias", bias, table)
             if not arguments.broadcasts_to(shape, layout.result_shape):
@@ -143,31 +186,50 @@ class Layout:
                 )
         return layout
 
+    def with_scales_as_tables(self) -> Layout:
+        """The layout for a short last block along K, in which no scale is repeated along it."""
+        blocks = self.blocks if self.transposed else self.down.length
+        return dataclasses.replace(self, blocks=blocks, groups=1, looks_up_scales=True)
+
     @property
     def experts(self) -> int:
-        return self.table[0]
+        return self.table[0] if self.table else 1
+
+    @property
+    def entries_per_expert(self) -> int:
+        """In a table of scales. An entry is one scale, or with `transposed` all those along M."""
+        return self.along.count * (1 if self.transposed else self.down.count)
 
     @property
     def result_shape(self) -> Shape:
-        return (*self.batch, *self.own_choices, self.rows)
+        return (*self.batch, *self.own_choices, self.down.length)
+
+    @property
+    def _first(self) -> Shape:
+        """The dimension in which tables have their entries, if there are any."""
+        return (self.experts,) if self.table or self.looks_up_scales else ()
 
     @property
     def _rows(self) -> Shape:
         """M, in blocks only if there are several of several rows."""
-        return (
-            (self.rows,)
-            if self.blocks in (1, self.rows)
-            else (self.blocks, self.rows // self.blocks)
-        )
+        rows = self.down.length
+        return (rows,) if self.blocks in (1, rows) else (self.blocks, rows // self.blocks)
 
     @property
     def _length(self) -> Shape:
-        return self.groups, self.length // self.groups
+        return self.groups, self.along.length // self.groups
+
+    @property
+    def _start_of_matrix(self) -> int:
+        return len(self._first) + len(self.result_shape) - 1
+
+    @property
+    def _axis_of_blocks(self) -> int:
+        return self._start_of_matrix + (len(self._length) if self.transposed else 0)
 
     @property
     def axes(self) -> tuple[int, int]:
-        first = len(self.table) + len(self.result_shape) - 1
-        first += 0 if self.transposed else len(self._rows)
+        first = self._start_of_matrix + (0 if self.transposed else len(self._rows))
         return first, first + 1
 
     def _placed(
@@ -181,19 +243,44 @@ class Layout:
         matrix = [filled(rows, self._rows), filled(length, self._length)]
         first, second = matrix[::-1] if self.transposed else matrix
         return x.reshape(
-            *filled(table, self.table), *filled(outer, self.result_shape[:-1]), *first, *second
+            *filled(table, self._first), *filled(outer, self.result_shape[:-1]), *first, *second
         )
 
     def weights(self, w: Array) -> Array:
+        # On an Explicit mesh, a reshape may split only one axis.
+        w = w.reshape(*w.shape[:-1], *(self._rows if self.transposed else self._length))
         return self._placed(w, self.table, rows=self._rows, length=self._length)
 
     def vectors(self, x: Array) -> Array:
         return self._placed(x, outer=self.batch, length=self._length)
 
     def per_block(self, x: Array | None) -> Array | None:
+        """Scales or zero points, with one value for each block. `per_piece` comes next."""
         if x is None:
             return None
-        return self._placed(x, self.table, rows=(self.blocks,), length=(self.groups,))
+        if x.shape in ((), (1,)):
+            return self._placed(jnp.broadcast_to(x, self.table or x.shape), self.table)
+        if not self.looks_up_scales:
+            return self._placed(x, self.table, rows=(self.down.count,), length=(self.along.count,))
+        entries = (self.experts * self.entries_per_expert,)
+        if self.transposed:
+            x = _whole_along(x, range(x.ndim - 1))
+            return self._placed(x, entries, rows=(self.down.count,))
+        return self._placed(_whole_along(x, range(x.ndim)), entries)
+
+    def per_piece(self, x: Array | None) -> Array | None:
+        """Repeats the values of `per_block` where the pieces are smaller than the blocks."""
+        if x is None:
+            return None
+        x = _for_each_piece(x, self._axis_of_blocks, self.down, self.blocks)
+        return _for_each_piece(x, self.axes[0], self.along, self.groups)
+
+    def first_entries(self) -> Array | None:
+        """Where each row's scales start in one expert's part of their table, unless that is 0."""
+        if not self.looks_up_scales or self.transposed:
+            return None
+        starts = np.arange(self.down.length, dtype=np.uint32) // self.down.size * self.along.count
+        return self._placed(jnp.asarray(starts), rows=self._rows)
 
     def per_result(self, x: Array | None) -> Array | None:
         if x is None:
@@ -203,5 +290,5 @@ class Layout:
         rows = () if x.shape[-1] == 1 else self._rows
         return self._placed(x, self.table, x.shape[len(self.table) : -1], rows)
 
-    def choices(self, index: Array) -> Array:
-        return self._placed(index, outer=index.shape)
+    def choices(self, index: Array | None) -> Array | None:
+        return None if index is None else self._placed(index, outer=index.shape)

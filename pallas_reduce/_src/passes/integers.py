@@ -18,6 +18,8 @@ def _shift(op: str, x: Node, amount: Node) -> Node:
 
 
 def _divide(op: str, x: Node, y: Node) -> Node:
+    if y.op == "constant" and y.param > 0 and not dtypes.is_signed(x.dtype):
+        return apply(op, x, y)  # Nothing can trap, and planners can still read the divisor.
     by_zero = compare("eq", y, 0)
     overflows = nodes.constant(False, dtypes.BOOL)
     if dtypes.is_signed(x.dtype):

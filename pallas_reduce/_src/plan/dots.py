@@ -9,6 +9,7 @@ import operator
 from pallas_reduce._src import dtypes
 from pallas_reduce._src.ir import nodes
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import Access, Problem, cdiv
 
 # With more vectors than this, a matrix product of slabs of the weights is faster than a kernel.
@@ -17,7 +18,7 @@ MOST_VECTORS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Factors:
-    """A fold's terms as `left * right * scale`, where the scale is constant along the last axis.
+    """A fold's terms as `left * right * scale`, where the scale is constant within a vector.
 
     So a kernel can scale the sum of a vector's products, in place of each of them.
     """
@@ -31,8 +32,8 @@ def _factors(x: Node) -> list[Node]:
     return [y for arg in x.args for y in _factors(arg)] if x.op == "mul" and x.is_row else [x]
 
 
-def factors_of(problem: Problem, fold: Node) -> Factors | None:
-    """None unless the fold is a sum of floats with two factors that vary along the last axis."""
+def factors_of(problem: Problem, fold: Node, vector: int) -> Factors | None:
+    """None unless the fold is a sum of floats with two factors that vary within `vector` values."""
     if problem.is_columnar or not problem.is_sum_of_products or not dtypes.is_float(fold.dtype):
         return None
     (terms,) = fold.args
@@ -40,9 +41,12 @@ def factors_of(problem: Problem, fold: Node) -> Factors | None:
     if not is_short_product or problem.graph.largest_group > 1:
         return None
     constant = {x.node for x in problem.operands if x.shape[-1] == 1}
+    if len(problem.axes) == 1:
+        lookups = filter(tables.is_along_row, problem.graph.lookups)
+        constant |= {x for x in lookups if tables.stretch_of(x) % vector == 0}
 
     def varies(x: Node) -> bool:
-        return any(y.is_row and not y.args and y not in constant for y in nodes.walk([x]))
+        return any(y.is_row and not y.args and y not in constant for y in nodes.walk([x], constant))
 
     varying = [x for x in _factors(terms) if varies(x)]
     others = [x for x in _factors(terms) if not varies(x)]
@@ -60,10 +64,15 @@ def matrix_of(problem: Problem) -> Access:
 
 
 def _dims_of_entries(problem: Problem) -> set[int]:
-    """Those along which rows read different entries of a table."""
-    numbers = nodes.walk(x.args[1] for x in problem.graph.lookups)
+    """Those along which rows read different entries of a table, such as different experts."""
+    numbers = nodes.walk(x.args[1] for x in tables.once_per_row(problem.graph))
     shapes = (x.shape for x in problem.operands if x.node in numbers)
     return {d for shape in shapes for d, size in enumerate(shape) if size > 1}
+
+
+def columns_differ_in_entries(problem: Problem) -> bool:
+    """Whether adjacent columns read different entries of a table, and so cannot share a vector."""
+    return len(problem.shape) - 1 in _dims_of_entries(problem)
 
 
 def vector_dims(problem: Problem) -> list[int]:

@@ -15,6 +15,7 @@ from pallas_reduce._src.ir import monoids
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
+from pallas_reduce._src.plan import tables
 
 Shape = tuple[int, ...]
 # The most vectors that can share one read of a matrix. With more, it is a matrix product.
@@ -128,7 +129,8 @@ class Problem:
         if x.part is None:
             return x.shape if x.entries == 1 else (x.entries, *x.shape)
         axis = self.axes[-1]
-        return (*x.shape[:axis], x.shape[axis] * x.part.count // x.part.step, *x.shape[axis + 1 :])
+        size = cdiv(x.shape[axis] * x.part.count, x.part.step)
+        return (*x.shape[:axis], size, *x.shape[axis + 1 :])
 
     def strides_of(self, x: Access) -> Shape:
         """In that array, with 0 along the dimensions where the part has size 1."""
@@ -235,7 +237,7 @@ class Problem:
     @property
     def is_matrix_product(self) -> bool:
         """Whether each value of the largest array is used more often than a kernel can share it."""
-        if self.graph.lookups:
+        if tables.once_per_row(self.graph):
             return False
         uses = self.size // max(x.size for x in (*self.operands, *self.results))
         if self.is_sum_of_products:

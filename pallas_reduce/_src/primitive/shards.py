@@ -172,9 +172,10 @@ def _problem(
     def placed(access: Access, part: Part) -> Access:
         if part.is_whole:
             return access
-        return dataclasses.replace(
-            access, shape=scaled(access.shape, part.step, part.count), part=part
-        )
+        spanned = scaled(access.shape, part.step, part.count)
+        if part.step > 1:  # The last group may be short.
+            spanned = tuple(map(min, spanned, shape))
+        return dataclasses.replace(access, shape=spanned, part=part)
 
     def as_operand(x: Node, stored: Shape) -> Access:
         if len(stored) == len(shape):

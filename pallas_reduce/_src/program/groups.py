@@ -20,7 +20,10 @@ group_p.def_abstract_eval(lambda x, **_: x.update(weak_type=False))
 
 
 def group(monoid: Monoid, x: Array, size: int) -> Array:
-    """Gives each value the `SUM` or `MAX` of the `size` neighbours that it is one of."""
+    """Gives each value the `SUM` or `MAX` of the `size` neighbours that it is one of.
+
+    The last group may be short.
+    """
     return group_p.bind(x, monoid=monoid, size=size) if size > 1 else x
 
 
@@ -45,7 +48,7 @@ ad.primitive_transposes[group_p] = lambda cotangent, _, **params: [
 ]
 
 per_group_p = Primitive("per_group")
-per_group_p.def_abstract_eval(lambda x, *, size: x.update(shape=(x.size // size,)))
+per_group_p.def_abstract_eval(lambda x, *, size: x.update(shape=(-(-x.size // size),)))
 
 
 def per_group(x: Array, size: int) -> Array:

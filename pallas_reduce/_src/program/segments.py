@@ -198,7 +198,9 @@ class Cutter:
         if len(steps) > 1:
             raise CannotCutError("mixes the scales of quantize with other values", refusals.GROUPS)
         (step,) = steps
-        args = [Vector.of([x.segments[0].node], size * step) if x.is_uniform else x for x in args]
+        # With a step, the last group may be short.
+        span = next(x.size for x in args if not x.is_uniform) if step > 1 else size
+        args = [Vector.of([x.segments[0].node], span) if x.is_uniform else x for x in args]
         if any(x.has_rows for x in args):
             columns = list(map(list, zip(*map(self.parts, args), strict=True)))
             sizes = [self.part] * len(columns)
@@ -231,6 +233,14 @@ class Cutter:
         return spread(monoid.merge(*given), given, over_rows=False)
 
     def grouped(self, monoid: monoids.Monoid, x: Vector, size: int) -> Vector:
+        if x.size % size:
+            if not (self.is_row(x) and x.size == self.part == self.length):
+                reason = f"has a short last group of {size} values, in a row that is cut into parts"
+                raise CannotCutError(reason, "Quantize this array outside the fused function.")
+            # A GPU's threads fold the whole last group, with values from past the row's end.
+            (row,) = self.parts(x)
+            filler = nodes.constant(monoid.identity(row.dtype)[0], row.dtype)
+            x = Vector.of([nodes.select(self._iota < self.length, row, filler)], self.part)
         if not self.is_row(x) or size % self.part == 0:
             groups = (self.sliced(x, at, at + size) for at in range(0, x.size, size))
             return Vector.of([self.folded(monoid, [values])[0] for values in groups], size)

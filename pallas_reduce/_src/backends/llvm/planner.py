@@ -84,6 +84,8 @@ def _columns(problem: Problem, cpu: host.Host, piece: int) -> int:
     """How many adjacent columns an item holds, or 0 for rows along the last axis."""
     if not problem.is_columnar:
         return 0
+    if dots.columns_differ_in_entries(problem):
+        return 1
     scalars = (x for x in problem.graph.nodes if not x.is_row and not x.is_constant)
     state_bytes = sum(x.dtype.itemsize for x in scalars) + 32 * len(problem.graph.searches)
     fitting = next_power_of_two(_STACK_BYTES // 4 // (state_bytes + 4))
@@ -170,10 +172,10 @@ def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
     return tuple(extents)
 
 
-def _has_dot_kernel(problem: Problem) -> bool:
+def _has_dot_kernel(problem: Problem, lanes: int) -> bool:
     if not problem.is_sum_of_products or any(problem.summed):
         return False
-    return all(dots.factors_of(problem, fold) for fold in problem.graph.stages[0])
+    return all(dots.factors_of(problem, fold, lanes) for fold in problem.graph.stages[0])
 
 
 def _tile(problem: Problem) -> Shape:
@@ -212,7 +214,7 @@ def configure(request: Request) -> CpuKernel | Split:
     lanes = settings.get("lanes", _default_lanes(problem, cpu))
     lanes = min(lanes, next_power_of_two(columns or problem.shape[-1]))
     item = _item(problem, columns, axis, piece)
-    if not piece and not per_piece and _has_dot_kernel(problem):
+    if not piece and not per_piece and _has_dot_kernel(problem, lanes):
         tile = _tile(problem)
         elements = settings.get("chunk", _dot_chunk(problem))
         boxes = chunks.deal(problem, tuple(map(operator.mul, item, tile)), lanes, elements)

@@ -20,8 +20,8 @@ from pallas_reduce._src.backends.xla.arrays import (
 )
 from pallas_reduce._src.ir import monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import picks
-from pallas_reduce._src.plan.problem import Problem, Shape, with_ones
+from pallas_reduce._src.plan import picks, tables
+from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, with_ones
 
 
 class _Replay:
@@ -106,20 +106,36 @@ class _Replay:
         combine, size = x.param
         last = tuple(range(-len(axes), 0))
         rows = jnp.moveaxis(self.spanning(self.env[x.args[0]], axes), axes, last)
-        groups = rows.reshape(*rows.shape[: -len(axes)], self.problem.length // size, size)
+        length = self.problem.length
+        flat = rows.reshape(*rows.shape[: -len(axes)], length)
+        if missing := -length % size:
+            identity = (monoids.SUM if combine == "add" else monoids.MAX).identity(x.dtype)[0]
+            flat = jnp.pad(
+                flat, [(0, 0)] * (flat.ndim - 1) + [(0, missing)], constant_values=identity
+            )
+        groups = flat.reshape(*flat.shape[:-1], cdiv(length, size), size)
         inner = (groups.ndim - 1,)
         if combine == "max" and dtypes.is_float(x.dtype):
             folded = float_extreme(groups, combine, inner)
         else:
             folded = REDUCERS[combine](groups, inner)
-        repeated = jnp.broadcast_to(folded[..., None], groups.shape)
-        return jnp.moveaxis(repeated.reshape(rows.shape), last, axes)
+        repeated = jnp.broadcast_to(folded[..., None], groups.shape).reshape(flat.shape)
+        return jnp.moveaxis(repeated[..., :length].reshape(rows.shape), last, axes)
 
     def lookup(self, x: Node) -> Array:
         table, number = (self.env[arg] for arg in x.args)
         if table.ndim == number.ndim:  # It has one entry.
             return table
-        return jnp.take_along_axis(table, number[None], 0, mode="clip")[0]
+        axes = self.problem.axes
+        long = [d for d in axes if self.problem.shape[d] != 1]
+        if not tables.is_along_row(x) or len(long) != 1:
+            return jnp.take_along_axis(table, number[None], 0, mode="clip")[0]
+        # XLA gathers value by value, so each stretch of the row takes its entry only once.
+        (axis,) = long
+        stretch = tables.stretch_of(x)
+        firsts = lax.slice_in_dim(number, 0, None, stretch, axis)
+        entries = jnp.take_along_axis(table, firsts[None], 0, mode="clip")[0]
+        return lax.slice_in_dim(entries.repeat(stretch, axis), 0, number.shape[axis], axis=axis)
 
     def cutoff(self, x: Node) -> Array:
         search = selection.Search(x, digits=1)

@@ -65,12 +65,13 @@ def run(
     )
 
     def cut(x: Array, start: Array) -> Array:
-        if x.shape[d] == 1:
+        axis = d + x.ndim - len(problem.shape)  # A table has its entries in front.
+        if x.shape[axis] == 1:
             return x
-        piece = lax.dynamic_slice_in_dim(
-            x.reshape(with_sizes(x.shape, blocks, block)), start, step, d + 1
-        )
-        return piece.reshape(with_sizes(x.shape, blocks * step))
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        whole = x.reshape(*before, blocks, block, *after)
+        piece = lax.dynamic_slice_in_dim(whole, start, step, axis + 1)
+        return piece.reshape(*before, blocks * step, *after)
 
     def one_slab(i: Array, results: list[Array]) -> list[Array]:
         start = jnp.minimum(i * step, block - step)

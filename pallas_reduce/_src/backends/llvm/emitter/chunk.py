@@ -21,7 +21,6 @@ from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, Vie
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
     INDEX,
     POINTER,
-    WORD,
     Builder,
     Value,
     index,
@@ -29,6 +28,7 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
 from pallas_reduce._src.backends.llvm.host import Host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
 from pallas_reduce._src.ir.parts import Part
+from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import strides, with_ones
 
 
@@ -152,10 +152,11 @@ class _Chunk:
         )
         for x in problem.graph.lookups:
             table, number = x.args
-            entry = b.sext(b.extract_element(item.evaluate([number], {}, {}, 1)[0], WORD(0)), INDEX)
             size = self.sizes["layer", problem.graph.inputs.index(table)]
-            view = item.operands[table]
-            item.operands[table] = dataclasses.replace(view, start=b.plus(view.start, entry, size))
+            view = dataclasses.replace(item.operands[table], entry_size=size)
+            if not tables.is_along_row(x):
+                view = item.at_entry(view, item.evaluate([number], {}, {}, 1)[0])
+            item.operands[table] = view
         return item
 
     def _emit_tiles(self, count: Value) -> None:

@@ -14,6 +14,7 @@ from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
     BYTE,
     INDEX,
+    WORD,
     Builder,
     Value,
     index,
@@ -25,6 +26,7 @@ from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
+from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.picks import Pick
 from pallas_reduce._src.plan.problem import Shape, strides
 
@@ -46,6 +48,7 @@ class View:
     is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
     part: Part = _WHOLE
     bypass: int = 0  # The size of its stores, if they go past the caches.
+    entry_size: Value | None = None  # For a table, the elements of one entry.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,27 @@ class Item:
             return b.broadcast(b.read(view.base, offset, view.dtype, 1), width)
         read = b.read_paired if self._is_paired(width) and not view.is_private else b.read
         return read(view.base, offset, view.dtype, width)
+
+    def at_entry(self, table: View, numbers: Value, lane: int = 0) -> View:
+        """The entry of a table that one lane of `numbers` names."""
+        b = self.b
+        entry = b.sext(b.extract_element(numbers, WORD(lane)), INDEX)
+        return dataclasses.replace(table, start=b.plus(table.start, entry, table.entry_size))
+
+    def _look_up_along_row(self, x: Node, numbers: Value, at: Coordinates) -> Value:
+        """One load where all lanes take the same entry, and else one for each lane."""
+        b = self.b
+        table = self.operands[x.args[0]]
+        width = numbers.type.count
+        along_lanes = self.row_shape[self.last]
+        is_one_axis = along_lanes == math.prod(self.row_shape)
+        if along_lanes == 1 or (is_one_axis and tables.stretch_of(x) % self.lanes == 0):
+            return self.load(self.at_entry(table, numbers), at, width)
+        found = splat(0, x.dtype, width)
+        for lane in range(width):
+            entry = self.load(self.at_entry(table, numbers, lane), at, 1)
+            found = b.insert_element(found, b.extract_element(entry, WORD(0)), WORD(lane))
+        return found
 
     def store(self, view: View, at: Coordinates, x: Value) -> None:
         b = self.b
@@ -213,6 +237,8 @@ class Item:
                 env[x] = self.positions(at, x.dtype, width)
             elif x.op == "count":
                 env[x] = splat(self.length, x.dtype, width)
+            elif tables.is_along_row(x):
+                env[x] = self._look_up_along_row(x, env[x.args[1]], at)
             elif x.op in ("field", "lookup"):
                 env[x] = env[x.args[0]]
             elif is_rare(x):
@@ -231,19 +257,22 @@ class Item:
         with contextlib.ExitStack() as loops:
             yield {d: loops.enter_context(self.b.loop(0, self.extents[d])) for d in dims}
 
-    def along_last(
-        self, at: Coordinates, visit: Callable[[Coordinates, int], None], stride: int = 1
-    ) -> None:
-        """Whole vectors, then the tail as the same code on a narrower vector, with no masks.
+    def along_last(self, at: Coordinates, visit: Callable[[Coordinates, int], None]) -> None:
+        """Whole vectors, then the tail as the same code on a narrower vector, with no masks."""
+        self.in_runs_along_last(at, lambda first, widths: visit(first, *widths), 1)
 
-        It visits every `stride`-th vector.
-        """
-        whole, tail = divmod(self.extents[self.last], self.lanes)
+    def in_runs_along_last(
+        self, at: Coordinates, visit: Callable[[Coordinates, list[int]], None], count: int
+    ) -> None:
+        """Like `along_last`, but a visit takes the widths of up to `count` adjacent vectors."""
+        run = count * self.lanes
+        whole, rest = divmod(self.extents[self.last], run)
         if whole:
-            with self.b.loop(0, whole * self.lanes, self.lanes * stride) as j:
-                visit(at | {self.last: j}, self.lanes)
-        if tail:
-            visit(at | {self.last: index(whole * self.lanes)}, tail)
+            with self.b.loop(0, whole * run, run) as j:
+                visit(at | {self.last: j}, [self.lanes] * count)
+        if rest:
+            widths = [min(rest - start, self.lanes) for start in range(0, rest, self.lanes)]
+            visit(at | {self.last: index(whole * run)}, widths)
 
     @property
     def length(self) -> int:

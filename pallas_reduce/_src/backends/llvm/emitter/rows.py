@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pallas_reduce._src.backends.llvm.emitter import prefetch, search
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
@@ -20,7 +21,15 @@ from pallas_reduce._src.backends.llvm.kernel import always_computed
 from pallas_reduce._src.ir import monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.picks import Pick
-from pallas_reduce._src.plan.problem import strides
+from pallas_reduce._src.plan.problem import cdiv, strides
+
+
+class _Vector(NamedTuple):
+    """Some adjacent values of a row, and the nodes that are known for them."""
+
+    at: Coordinates
+    width: int
+    env: dict[Node, Value]
 
 
 class Row:
@@ -66,46 +75,51 @@ class Row:
             prefetch.ahead_of(item, self.sweeps_done, at, width)
             return env
 
-        def visit(first: Coordinates, width: int) -> None:
-            later = (self.b.add(first[item.last], INDEX(i * width)) for i in range(1, count))
+        def visit(first: Coordinates, widths: Sequence[int]) -> None:
+            later = (
+                self.b.add(first[item.last], INDEX(i * item.lanes)) for i in range(1, len(widths))
+            )
             places = [first, *(first | {item.last: j} for j in later)]
-            envs = [environment(at, width) for at in places]
+            vectors = [
+                _Vector(at, n, environment(at, n)) for at, n in zip(places, widths, strict=True)
+            ]
             for x in groups:
-                self._fold_groups(x, places, envs, width)
-            for at, env in zip(places, envs, strict=True):
+                self._fold_groups(x, vectors)
+            for at, width, env in vectors:
                 use(at, item.evaluate(roots, env, at, width))
                 for x in fresh:
                     item.store(slots[x], at, env[x])
 
         with item.nested(list(item.extents)[:-1]) as at:
-            item.along_last(at, visit, count)
+            item.in_runs_along_last(at, visit, count)
         self.waiting += fresh
         self.sweeps_done += 1
 
-    def _fold_groups(
-        self, x: Node, places: Sequence[Coordinates], envs: Sequence[dict[Node, Value]], width: int
-    ) -> None:
+    def _fold_groups(self, x: Node, vectors: Sequence[_Vector]) -> None:
         """Adds a fold of groups to the environments of some adjacent vectors."""
         item = self.item
         b = self.b
         combine = functools.partial(b.operate, x.param.combine, x.dtype)
+        monoid = monoids.SUM if x.param.combine == "add" else monoids.MAX
         size = x.param.size
-        count = max(size // width, 1)
-        order = item.order(width)
-        for first in range(0, len(places), count):
-            own = list(zip(envs, places, strict=True))[first : first + count]
+        count = max(size // item.lanes, 1)
+        for first in range(0, len(vectors), count):
+            own = vectors[first : first + count]
+            # At the row's end, a vector may be narrower than the others, or end inside a group.
+            width = own[0].width if size >= own[0].width else cdiv(own[0].width, size) * size
+            terms = (item.evaluate(x.args, y.env, y.at, y.width)[0] for y in own)
             total = functools.reduce(
-                combine, (item.evaluate(x.args, *each, width)[0] for each in own)
+                combine, (item.padded(monoid, y, x.dtype, width) for y in terms)
             )
             if size >= width:
-                monoid = monoids.SUM if x.param.combine == "add" else monoids.MAX
                 total = b.broadcast(item.across_lanes(monoid, total, x.dtype), width)
             else:
+                order = item.order(width) if width == own[0].width else list(range(width))
                 for bit in range(size.bit_length() - 1):
                     partners = [order.index(element ^ (1 << bit)) for element in order]
                     total = combine(total, b.shuffle(total, partners))
-            for env, _ in own:
-                env[x] = total
+            for y in own:
+                y.env[x] = total if y.width == width else b.shuffle(total, range(y.width))
 
     def scalars_for(self, stage: Sequence[Node]) -> list[Node]:
         """Those that `fold` reads."""

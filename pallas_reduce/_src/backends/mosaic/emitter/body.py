@@ -26,7 +26,7 @@ from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
 from pallas_reduce._src.ir import monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import dots, picks
+from pallas_reduce._src.plan import dots, picks, tables
 from pallas_reduce._src.plan.problem import strides
 
 _IN_ROW = nodes.placeholder("in row", dtypes.BOOL, is_row=True)
@@ -61,7 +61,7 @@ class _Body:
             for x, address in zip(self.problem.operands, addresses, strict=False)
         }
         self.arrays = dict(self.operands)  # With each table at its first entry.
-        self.tables = {x.args[0]: x.args[1] for x in self.graph.lookups}
+        self.tables = {x.args[0]: x.args[1] for x in tables.once_per_row(self.graph)}
         self.scalar_operands = [x for x in self.operands if not x.is_row and x not in self.tables]
         self.results = [self._result(i, at) for i, at in enumerate(addresses[len(self.operands) :])]
         self.values = [
@@ -241,14 +241,36 @@ class _Body:
         for x in needed:
             if x.op == "iota":
                 common[x] = [values.convert(i, x.dtype) for i in self.thread.positions(tile)]
-        return [env | common for env in envs]
+        envs = [env | common for env in envs]
+        for x in filter(tables.is_along_row, needed):
+            self._look_up(x, step.rows, tile, envs)
+        return envs
+
+    def _look_up(self, x: Node, rows: Rows, tile: Tile, envs: Sequence[Environment]) -> None:
+        """Adds the entries that a tile takes to each row's environment.
+
+        Neighbours that take the same entry share a load, and so do rows of the bundle.
+        """
+        table, number = x.args
+        size = len(tile.places) * self.kernel.run
+        shared = math.gcd(tables.stretch_of(x), self.kernel.run)
+        entry_size = next(y.size for y in self.problem.operands if y.node is table)
+        deciding = [self.operands[y] for y in nodes.walk([number]) if y in self.operands]
+        loaded: dict[tuple[Cell, ...], list[list[list[Value]]]] = {}
+        for row, env in enumerate(envs):
+            key = tuple(array.cell(row, 0, 0) for array in deciding)
+            if key not in loaded:
+                (numbers,) = self._evaluate([number], env, size)
+                entries = (self.operands[table].at_entry(n, entry_size) for n in numbers[::shared])
+                loaded[key] = [y.unpack(y.load(rows, self.thread.origin)) for y in entries]
+            env[x] = [entry[row][0] for entry in loaded[key] for _ in range(shared)]
 
     def _scaled(self, stage: Sequence[Node]) -> list[Node]:
         """A lone sum's terms and scales, if each vector's sum can be scaled as a whole."""
-        is_aligned = self.problem.shape[-1] % self.kernel.run == 0
-        factors = (
-            dots.factors_of(self.problem, stage[0]) if len(stage) == 1 and is_aligned else None
-        )
+        run = self.kernel.run
+        if len(stage) > 1 or self.problem.shape[-1] % run:
+            return []
+        factors = dots.factors_of(self.problem, stage[0], run)
         if factors is None or factors.scale is None:
             return []
         terms = nodes.product(factors.left, factors.right)

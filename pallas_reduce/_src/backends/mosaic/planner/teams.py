@@ -231,6 +231,8 @@ def _column_shape(
     """A kernel whose adjacent lanes cover `line_bytes` of each position along the row."""
     bits = _narrowest_bits(problem)
     vector = math.gcd(problem.shape[-1], min(8 * t.vector_bytes // bits, t.columns))
+    if dots.columns_differ_in_entries(problem):
+        vector = 1
     shared = [1] * len(problem.shape)
     if problem.is_sum_of_products:
         shared = dots.shared_vectors(problem, t.vectors_beside_columns)
