@@ -54,6 +54,11 @@ def shifted(x, source=None):
     return x.at[1:].set(pr.rms_norm((x if source is None else source)[:-1]))
 
 
+def both_results(cache, x):
+    first, second = pr.fuse(lambda row: (row - row.max(), row / row.sum()))(x)
+    return cache.at[:256].set(first).at[128:384].set(second)
+
+
 def through_a_reference(x):
     ref = jax.new_ref(x)
     ref[1:] = pr.rms_norm(ref[:-1])
@@ -77,7 +82,7 @@ BESIDE_A_SLICE = {
     ),
     "atomics": (lambda xs: lax.map(lambda x: pr.max(x, axis=-1), xs), int32(3, 64, 2**20)),
 }  # fmt: skip
-# The array that is written may be one that the kernel reads.
+# The array that is written may be one that the kernel reads, or has written.
 OVERLAPPING = {
     "shifted rows": (shifted, bf16(257, 512)),
     "the same rows": (lambda x, w: x.at[2].set(pr.gemv(w, x[2])), bf16(8, 512), bf16(512, 512)),
@@ -99,6 +104,7 @@ OVERLAPPING = {
         ),
         bf16(257, 512),
     ),
+    "two results": (both_results, bf16(512, 128), THIN),
     "a reference": (through_a_reference, bf16(257, 512)),
 }  # fmt: skip
 # It is another array, so the kernel writes straight into it.
@@ -184,6 +190,11 @@ class OverlapTest(parameterized.TestCase):
         with without_any_barrier():
             self.assertEqual(moved(ours), moved(compiled(*APART[name])))
 
+    def test_a_result_can_be_updated_with_no_copy(self):
+        x, y = THIN, bf16(16, 128)
+        program = compiled(lambda x, y: pr.softmax(x).at[16:32].set(y), x, y)
+        self.assertEqual(moved(program), 2 * 2 * (x.size + y.size))
+
 
 def random_program(rng):
     """Kernels, products, slices and writes of arrays of [64, 1000], whose rows are misaligned."""
@@ -195,11 +206,17 @@ def random_program(rng):
     def draw(depth):
         kernel = [pr.softmax, pr.center][rng.integers(2)]
         read, written = window(32), window(32)
+
+        def both(rows, b):
+            wide, narrow = pr.fuse(lambda row: (row - row.max(), row.sum()))(rows)
+            return (b * narrow.max().astype(b.dtype)).at[written].set(wide.astype(b.dtype))
+
         steps = [
             lambda a, b, w: kernel(a),
             lambda a, b, w: kernel(a @ w),
             lambda a, b, w: a @ w,
             lambda a, b, w: a * 1,
+            lambda a, b, w: both(a[read], b),
             lambda a, b, w: a.at[written].set(kernel(b[read])),
             lambda a, b, w: a.at[written].set(kernel(a[read])),
             lambda a, b, w: a.at[written].set(kernel(b[read] @ w)),

@@ -1,4 +1,4 @@
-"""Which results of a GPU kernel may be written over what the same kernel reads.
+"""Which results of a GPU kernel must not be fused with a write that follows it.
 
 For `x.at[1:].set(f(x[:-1]))`, XLA hands the kernel two slices of one buffer. Some blocks would then
 overwrite values that others have yet to read. A barrier on the result gives it its own buffer.
@@ -35,18 +35,39 @@ def _origins(buffers: Iterable[Buffer], links: Aliases, arguments: set[Buffer]) 
     return names
 
 
+def _is_made_from(x: Buffer, call: Use) -> bool:
+    """XLA would fuse a write into `x` with the call, and then find that a cycle."""
+    return x.producer is not None and (x.producer is call or x.producer.depends_on({call}))
+
+
 def overlapping_results(body: Body, links: Aliases) -> set[Buffer]:
-    """The results of calls that may be written into an array which the call also reads."""
+    """The buffers that a kernel must not write straight into the array that they update.
+
+    That is safe only for a call's own result, and only if the array is none that the call reads,
+    and none that is computed from its results.
+    """
     arguments = set(body.arguments)
 
-    def may_read(call: Use, target: Buffer) -> bool:
+    def is_apart(call: Use, target: Buffer) -> bool:
         read = _origins(call.operands, links, arguments)
         written = _origins([target], links, arguments)
-        return _ANY in read | written or not read.isdisjoint(written)
+        is_unread = _ANY not in read | written and read.isdisjoint(written)
+        return is_unread and not _is_made_from(target, call)
 
-    return {
-        y
-        for write in filter(aliases.is_write, body.all_uses())
-        for y in aliases.reach([aliases.update_of(write)], links.whole_earlier)
-        if y.producer and y.producer.name == "row_map" and may_read(y.producer, write.operands[0])
-    }
+    found: set[Buffer] = set()
+    for write in filter(aliases.is_write, body.all_uses()):
+        update = aliases.update_of(write)
+        call = update.producer
+        if not (call and call.name == "row_map" and is_apart(call, write.operands[0])):
+            found.add(update)
+    return aliases.reach(found, links.whole_earlier)
+
+
+def updated_results(body: Body, links: Aliases) -> set[Buffer]:
+    """The buffers that may be an array which the program then writes into.
+
+    For `f(x).at[0].set(y)`, XLA fuses the write with the kernel, as if the kernel had made `y`, and
+    then fails to compile. A barrier prevents that, and costs no copy.
+    """
+    targets = [write.operands[0] for write in filter(aliases.is_write, body.all_uses())]
+    return {y for x in targets for y in aliases.reach([x], links.whole_earlier) if y.bits == x.bits}

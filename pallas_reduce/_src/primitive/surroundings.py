@@ -71,7 +71,8 @@ def _slices_on_gpu(body: Body) -> Iterator[tuple[Use, Surroundings, int]]:
     """Each call, with the slices that it may use, and the bits of those that it is likely to."""
     links = Aliases(body)
     sources = alignment.unaligned_sources(body, links)
-    targets = alignment.unaligned_targets(body, links) | overlap.overlapping_results(body, links)
+    targets = alignment.unaligned_targets(body, links)
+    targets |= overlap.overlapping_results(body, links) | overlap.updated_results(body, links)
     foreign = _largest_foreign_array(body)
     read, written = slices.read_as_slices(body), slices.written_as_slices(body)
     for use in _calls_apart_from_heads(body):
