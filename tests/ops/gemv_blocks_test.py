@@ -185,6 +185,11 @@ class ShortBlockTest(parameterized.TestCase):
         assert_is_sum(got, decoded(values, scales, None, (1, 64)) * x)
         assert_close(got, f64(w) @ x, atol=0.3)
 
+    def test_rows_of_no_weights_leave_the_bias(self):
+        values, scales = pr.quantize(np.zeros((3, 0), "f4"), "int8", group_size=8)
+        got = pr.gemv(values, np.zeros(0, "f4"), scales=scales, block_size=8, bias=2.0)
+        self.assertEqual(got.tolist(), [2.0] * 3)
+
 
 def shape_of_product(shape, scales, **options):
     length = shape[0 if options.get("transposed") else 1]

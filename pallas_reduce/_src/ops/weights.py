@@ -217,7 +217,7 @@ class Layout:
 
     @property
     def _length(self) -> Shape:
-        return self.groups, self.along.length // self.groups
+        return self.groups, self.along.length // self.groups if self.groups != 0 else 1
 
     @property
     def _start_of_matrix(self) -> int:
