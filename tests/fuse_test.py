@@ -210,6 +210,34 @@ class FuseTest(parameterized.TestCase):
         with on(backend):
             assert_same_bits(pr.fuse(jnp.dot)(X > 1.5, G > 0), ((X > 1.5) & (G > 0)).any(-1))
 
+    @parameterized.parameters(
+        ((8, 1000), (8,)),
+        ((8, 16), (8,)),
+        ((8, 8), (8,)),
+        ((40, 10), (40,)),
+        ((1, 48, 100), (1, 48)),
+        ((4, 4, 100), (4, 4)),
+        ((4, 6, 100), (6,)),
+        ((4, 6, 100), (4,)),
+        ((2, 100), (2,)),
+    )
+    def test_labels_without_their_last_axis_are_never_a_stack(self, shape, of_labels):
+        z, labels = np.ones(shape, "f4"), np.zeros(of_labels, "uint32")
+        logits = pr.Logits(z[..., :3], np.ones((3, shape[-1]), "f4"))
+        for row in (lambda z, t: (pr.logsumexp(z) - z[t]).sum(), lambda z, t: z.argmax() == t):
+            fused = pr.fuse(row)
+            calls = (fused, z, labels), (fused, logits, labels)
+            for call in (*calls, (jax.vmap(fused), z[None], labels[None])):
+                with self.assertRaisesRegex(ValueError, r"labels\[..., None\]"):
+                    jax.eval_shape(*call)
+
+    def test_what_all_rows_share_may_be_as_long_as_the_batch(self):
+        shared = np.int32([5, 0, 7])
+        assert_close(pr.fuse(lambda x, i: x[i])(X, shared[None]), X[:, shared])
+        assert_close(pr.fuse(lambda x, i: x[i])(X, shared[:2]), X[:, shared[:2]])
+        assert_close(pr.fuse(lambda x, w: x[:3] * w)(X[:, :6], W[:3]), X[:, :3] * W[:3])
+        assert_close(pr.fuse(jnp.multiply)(X[:, :3], shared), X[:, :3] * shared)
+
     def test_axes(self):
         x = normal(0, 2, 3, 4)
         assert_close(pr.fuse(axis=(2, 0), keepdims=True)(jnp.sum)(x), x.sum((0, 2), keepdims=True))

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_reduce._src import arguments, compat, config, dtypes, result_dtypes
+from pallas_reduce._src import arguments, compat, config, dtypes, raw_keys, result_dtypes
 from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.compat import randomness
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.map_logits import has_logits, map_logits
 from pallas_reduce._src.map_rows import map_rows, widen
@@ -30,6 +31,13 @@ def _rounded(y: Array, dtype: DTypeLike | None) -> Array:
 def _with_first(tree: Any, first: Array) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [first, *leaves[1:]])
+
+
+class _Settings(NamedTuple):
+    """What a trace depends on, besides the operands and what `jit` itself keeps track of."""
+
+    backend: str
+    gumbel_mode: str
 
 
 @dataclasses.dataclass
@@ -72,7 +80,7 @@ class _Fused:
             )
         return widen(summand).reshape(())
 
-    def trace(self, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, settings: _Settings, /, *args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=lambda x: isinstance(x, Logits))
         operands = self._operands(leaves)
         seen: list[compat.Aval] = []
@@ -81,7 +89,10 @@ class _Fused:
             row_args, row_kwargs = jax.tree.unflatten(tree, rows)
             return self.fn(*row_args, **row_kwargs)
 
-        def of_row(*rows: Array) -> Any:
+        are_raw = raw_keys.among(self.name, apply, operands, self.axis, self.axis_name)
+
+        def of_row(*given: Array) -> Any:
+            rows = list(map(raw_keys.as_given, given, are_raw))
             pairs = zip(rows, operands, strict=True)
             seen.extend(jax.typeof(row).update(dtype=x.dtype) for row, x in pairs)
             return apply(*map(widen, rows))
@@ -99,15 +110,16 @@ class _Fused:
             )
             return _with_first(stored, self._summand(results)) if self.total else stored
 
-        axes = arguments.row_axes(self.name, self.axis, max(x.ndim for x in operands))
+        typed = raw_keys.as_typed(operands, are_raw)
+        axes = arguments.row_axes(self.name, self.axis, max(x.ndim for x in typed))
         mapper: Callable[..., Any] = map_rows
-        if has_logits(operands):
+        if has_logits(typed):
             mapper = functools.partial(map_logits, is_total=self.total, may_ignore_tokens=True)
-        with config.use_backend(backend):
+        with config.use_backend(settings.backend):
             results = mapper(
                 self.name,
                 of_row,
-                operands,
+                typed,
                 axes,
                 axis_name=self.axis_name,
                 drop_axes=not self.keepdims,
@@ -198,6 +210,7 @@ def fuse(
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, list) for x in (*args, *kwargs.values())):
             raise TypeError(f"{fused.name}: an operand is a list. Convert it with jnp.asarray.")
-        return compiled(config.current_backend(), *args, **kwargs)
+        settings = _Settings(config.current_backend(), randomness.gumbel_mode())
+        return compiled(settings, *args, **kwargs)
 
     return call

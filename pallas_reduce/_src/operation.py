@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -12,9 +13,21 @@ import numpy as np
 
 from pallas_reduce._src import compat, config
 from pallas_reduce._src.arguments import as_array, as_operand, static_axis, unwrapped
+from pallas_reduce._src.compat.staging import is_staging
 
 T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray)
+
+
+def swept(value: Any, *fixed: float) -> Any:
+    """Returns a Python number as an array, so that an eager call with a new one compiles nothing.
+
+    It is for the options that users sweep or anneal. Inside `jit` a number stays a constant, which
+    makes a leaner kernel. So do the `fixed` ones, with which a formula is simpler.
+    """
+    if not isinstance(value, numbers.Real) or value in fixed or is_staging():
+        return value
+    return np.asarray(float(value))
 
 
 def operation_on_logits(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat, dtypes, labels
 from pallas_reduce._src.arguments import AxisName, Operand
 from pallas_reduce._src.plan.problem import Shape, with_ones
 from pallas_reduce._src.program import forms, keys
@@ -142,6 +142,8 @@ def _with_the_longest_row(operands: Sequence[Operand], axis: int) -> Shape | Non
 def _common_shape(name: str, operands: Sequence[Operand], axes: tuple[int, ...]) -> Shape:
     with contextlib.suppress(ValueError, TypeError):
         return jnp.broadcast_shapes(*(x.shape for x in operands))
+    if len(axes) == 1:
+        labels.check_shapes(name, operands, axes[0])
     with contextlib.suppress(ValueError, TypeError):
         if len(axes) == 1 and (shape := _with_the_longest_row(operands, axes[0])):
             return shape

@@ -10,9 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat, dtypes, labels
 from pallas_reduce._src.arguments import Operand
-from pallas_reduce._src.program import forms, interning, jaxprs, keys, to_graph, tracing
+from pallas_reduce._src.program import (
+    forms,
+    interning,
+    jaxprs,
+    key_reuse,
+    keys,
+    planes,
+    to_graph,
+    tracing,
+)
 from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.program import Program
 from pallas_reduce._src.row_space import Rows, mismatch
@@ -36,10 +45,12 @@ class Traced:
 def _flat(
     name: str,
     fn: Callable[..., Any],
+    operands: Sequence[Any],
     seen: Sequence[compat.Aval],
     length: compat.Size,
     finish: Finish | None,
-) -> tuple[compat.Jaxpr, jax.tree_util.PyTreeDef]:
+) -> tuple[compat.Jaxpr, jax.tree_util.PyTreeDef, Sequence[Any]]:
+    """Returns the function with its calls inlined, its results' tree, and the operands for it."""
     trees: list[Any] = []
 
     def of_leaves(*args: Array) -> list[Array]:
@@ -54,8 +65,10 @@ def _flat(
         return jax.tree.leaves(finish(trees[0].unflatten(map(jnp.asarray, leaves)), quantized))
 
     nested = tracing.trace_within_limit(of_leaves, seen, name)
+    nested, operands = key_reuse.with_uses_shown(nested, operands)
+    nested = planes.as_rows(nested)
     closed = tracing.inline(nested, name, length, with_rules=True, with_keys=True, finish=finished)
-    return closed, trees[0]
+    return closed, trees[0], operands
 
 
 def _moves_values(closed: compat.Jaxpr) -> bool:
@@ -127,7 +140,7 @@ def trace_rows(
     if any(dtypes.is_key(x.dtype) for x in operands):
         _check_keys(name, operands, seen, rows)
     try:
-        closed, tree = _flat(name, fn, seen, length, finish)
+        closed, tree, operands = _flat(name, fn, operands, seen, length, finish)
     except (TypeError, ValueError) as error:
         if not is_ragged:
             raise
@@ -135,6 +148,7 @@ def trace_rows(
         message = f"{mismatch(name, operands)} On rows of these lengths, it fails with: {cause}"
         raise ValueError(message) from error
 
+    labels.check_uses(name, operands, rows.axes, closed)
     jaxpr = closed.jaxpr
     has_keys = keys.are_in(closed)
     moves_values = has_keys or _moves_values(closed)

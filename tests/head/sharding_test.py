@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import pallas_reduce as pr
 from tests.head import chunking
-from tests.helpers import LONG, assert_close, in_float64, normal
+from tests.helpers import LONG, assert_close, in_float64, in_turn, normal
 from tests.primitive.meshes import collectives_in, kernels_in, mesh_of
 
 P = jax.P
@@ -93,6 +93,28 @@ class ShardingTest(chunking.ChunkedTestCase):
         self.assertIn(" while(", compiled.as_text())
         if kind == "Explicit":
             self.assertEqual(list(map(jax.typeof, gradients)), list(map(jax.typeof, args[:3])))
+
+    @parameterized.parameters(in_turn(kind=["Explicit", "Auto"], total=[True, False]))
+    def test_ignored_nan_and_a_second_result(self, kind, total):
+        @pr.fuse(total=total)
+        def row(z, y):
+            return pr.cross_entropy(z, y, ignore_index=0), pr.entropy(jnp.where(y == 0, 0, z))
+
+        def ours(x, w, b, y):
+            loss, entropy = row(pr.Logits(x, w, b), y[:, None])
+            return loss.sum() + jnp.where(y == 0, 0, entropy).sum()
+
+        def plain(x, w, b, y):
+            z = x @ w + b
+            return ((chunking.cross_entropy(z, y) + chunking.entropy(z)) * (y != 0)).sum()
+
+        mesh = square(kind)
+        of_x, of_w = LAYOUTS["FSDP and a sharded vocabulary"]
+        spoiled = np.where(LABELS[:, None] == 0, np.nan, X)
+        args = placed(mesh, (spoiled, W, BIAS, LABELS), (of_x, of_w, P(), of_x))
+        with jax.set_mesh(mesh):
+            got = jax.jit(step_of(ours))(*args)
+        assert_close(got, in_float64(step_of(plain), X, W, BIAS, LABELS), atol=1e-5)
 
     @parameterized.parameters("FSDP", "FSDP along the classes", "a sharded width")
     def test_a_tied_table_to_the_second_order(self, layout):

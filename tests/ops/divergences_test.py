@@ -1,5 +1,6 @@
 """Entropy and the divergences at their edges. `accuracy_test.py` has the usual inputs."""
 
+import contextlib
 import functools
 
 import jax
@@ -12,6 +13,25 @@ from tests.head.chunking import entropy, kl, with_gradients
 from tests.helpers import BACKENDS, assert_close, in_float64, in_turn, normal, on
 
 S, T = 2 * normal(0, 3, 40), 2 * normal(1, 3, 40)
+
+
+@contextlib.contextmanager
+def compilations():
+    found = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            found.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def cross_entropy(logits, **options):
+    return pr.cross_entropy(logits, np.int32([0, 1, 2]), **options)
 
 
 def js(logits, target, beta=0.5):
@@ -89,8 +109,44 @@ class DivergenceTest(parameterized.TestCase):
         got = with_gradients(lambda s, t, b: pr.js_divergence(s, t, beta=b))(S, T, beta)
         plain = with_gradients(lambda s, t, b: jax.vmap(js)(s, t, b))
         assert_close(got, in_float64(plain, S, T, beta), atol=1e-5)
-        for end in (0, 1):
-            assert_close(pr.js_divergence(S, padded(T[:, :16], -np.inf), beta=end), np.zeros(3))
+
+    @parameterized.parameters(float, np.asarray)
+    def test_the_ends_of_beta_give_kl(self, kind):
+        for end, plain in ((0.0, kl), (1.0, lambda s, t: kl(t, s))):
+            got = with_gradients(functools.partial(pr.js_divergence, beta=kind(end)))(S, T)
+            assert_close(got, in_float64(with_gradients(plain), S, T), atol=1e-5)
+
+    def test_an_infinite_kl_stays_in_the_row_whose_beta_asks_for_it(self):
+        s, t = padded(S[:, :16], -np.inf), T
+        step = lambda beta: with_gradients(functools.partial(pr.js_divergence, beta=beta))  # noqa: E731
+        got, want = step(np.float32([0, 0.5, 0.5]))(s, t), step(0.5)(s, t)
+        self.assertEqual(got[0][0], np.inf)
+        assert_close(*jax.tree.map(lambda y: y[1:], (got, want)))
+
+    @parameterized.parameters(
+        (pr.entropy, "temperature"),
+        (lambda s, **o: pr.kl_divergence(s, T, **o), "temperature"),
+        (lambda s, **o: pr.js_divergence(s, T, **o), "beta"),
+        (cross_entropy, "label_smoothing"),
+        (cross_entropy, "z_loss"),
+        (cross_entropy, "softcap"),
+    )
+    def test_a_new_python_number_compiles_nothing_outside_jit(self, loss, option):
+        def both(value):
+            y, pull = jax.vjp(lambda s: loss(s, **{option: value}), S)
+            return loss(S, **{option: value}), *pull(y)
+
+        both(0.3)
+        with compilations() as compiled:
+            got = both(0.7)
+        self.assertEmpty(compiled)
+        with compilations() as compiled:
+            assert_close(got, jax.jit(lambda: both(0.7))(), atol=1e-5)
+        self.assertLen(compiled, 1)
+
+    def test_inside_jit_a_python_number_is_no_operand(self):
+        (record,) = pr.explain(lambda s: pr.entropy(s, temperature=0.7), S)
+        self.assertLen(record.plan.problem.graph.inputs, 1)
 
     def test_an_array_of_options_out_of_range_gives_nan(self):
         for option in ("temperature", "beta"):

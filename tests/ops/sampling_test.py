@@ -1,6 +1,7 @@
 """Masks equal those of a sort in float64, and tokens are those of `jax.random.categorical`."""
 
 import statistics
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,9 @@ from tests.helpers import (
 )
 
 KEY = jax.random.key(3)
+GENERATORS = ["rbg", "unsafe_rbg", "threefry2x32"]
+if jax.__version_info__ >= (0, 11):
+    GENERATORS += ["philox4x32", "threefry4x32"]
 
 
 def hard_logits(length, dtype):
@@ -189,9 +193,40 @@ class SampleTest(parameterized.TestCase):
     @parameterized.parameters(BACKENDS)
     def test_no_temperature_overflows_and_zero_is_greedy(self, backend):
         x = np.float32([[1, 3e38, 3.1e38, -np.inf]] * 4 + [[-np.inf, -np.inf, 5, -np.inf]] * 2)
-        temperature = np.float32([0, 1e-30, -1, np.nan, 3e38, np.inf])
+        temperature = np.float32([0, 1e-30, -1, -np.inf, 3e38, np.inf])
         with on(backend):
             self.assertEqual(pr.sample(KEY, x, temperature=temperature).tolist(), [2] * 6)
+
+    @parameterized.parameters(in_turn(backend=BACKENDS, name=["temperature", "top_p", "min_p"]))
+    def test_an_option_that_is_nan_gives_no_token_and_a_mask_of_nan(self, backend, name):
+        x, option = normal(0, 3, 50), np.float32([0.5, np.nan, 0.5])
+        with on(backend):
+            got = [f(x, **{name: option}) for f in (partial(pr.sample, KEY), pr.mask_logits)]
+            sound = [f(x, **{name: 0.5}) for f in (partial(pr.sample, KEY), pr.mask_logits)]
+        for y, other, spoiled in zip(got, sound, (-1, np.nan), strict=True):
+            assert_same_bits(y[::2], other[::2])
+            np.testing.assert_array_equal(y[1], spoiled)
+
+    @parameterized.parameters(
+        in_turn(generator=GENERATORS, backend=["auto", *BACKENDS], top_k=[None, 5, 5])
+    )
+    def test_other_generators_give_the_tokens_of_categorical(self, generator, backend, top_k):
+        x = normal(0, 4, 30, 6)
+        masked = pr.mask_logits(x, top_k=top_k, axis=1)
+        draw = partial(pr.sample, top_k=top_k, axis=1)
+        # That is what makes threefry2x32 another generator.
+        with jax.threefry_partitionable(False), jax.default_prng_impl(generator):
+            key, raw = jax.random.key(1), jax.random.PRNGKey(1)
+            many = jax.random.split(key, 6)
+            with on(backend):
+                got = draw(key, x), draw(raw, x), draw(many, x)
+            want = jax.random.categorical(key, masked, 1)
+            each = jax.vmap(jax.random.categorical, (0, 2), 1)(many, masked)
+        assert_same_bits(got, (want, want, each))
+
+    def test_a_raw_key_of_another_generator_is_refused_with_the_way_out(self):
+        with self.assertRaisesRegex(TypeError, r"sample: .*wrap_key_data\(key, impl"):
+            pr.sample(jax.random.PRNGKey(0, impl="rbg"), normal(0, 5))
 
     @parameterized.parameters(BACKENDS)
     def test_tokens_follow_the_filtered_distribution(self, backend):

@@ -1,5 +1,7 @@
 """`jax.random` inside `fuse` draws JAX's own bits."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,56 @@ def bits(x, key):
 
 def dropout(x, key):
     return jnp.where(random.bernoulli(key, 0.5, x.shape), 2 * x, 0)
+
+
+# Each uses up its key.
+USES = {
+    "sample": lambda x, key: pr.sample(key, x),
+    "an operand": pr.fuse(dropout),
+    "closed over": lambda x, key: pr.fuse(lambda x: dropout(x, key))(x),
+    "sample inside": pr.fuse(lambda x, key: x * pr.sample(key, x).astype(x.dtype)),
+    "split inside": pr.fuse(lambda x, key: dropout(x, random.split(key)[1])),
+    "beside Logits": lambda x, key: pr.fuse(lambda z, key: dropout(z, key).sum())(
+        pr.Logits(x, X[0].T), key
+    ),
+}
+
+
+class KeyReuseTest(parameterized.TestCase):
+    def setUp(self):
+        self.enter_context(jax.debug_key_reuse(True))
+
+    @parameterized.parameters(list(USES))
+    def test_a_second_use_is_seen_and_one_use_is_not(self, name):
+        def once(x, key):
+            return USES[name](x, key).astype("f4").sum()
+
+        def twice(x, key):
+            return once(x, key) + random.uniform(key)
+
+        for transform in (lambda f: f, jax.grad):
+            jax.jit(transform(once))(X, random.key(0))
+            with self.assertRaises(jax.errors.KeyReuseError):
+                jax.jit(transform(twice))(X, random.key(0))
+        jax.grad(once)(X, random.key(0))
+        with self.assertRaises(jax.errors.KeyReuseError):
+            twice(X, random.key(0))
+
+    def test_keys_for_each_row(self):
+        many = random.split(random.key(0), (3, 4))
+        pr.sample(many, X)
+        with self.assertRaises(jax.errors.KeyReuseError):
+            pr.sample(many, X)
+
+    def test_a_key_that_is_only_folded_or_in_part_unused_stays_fresh(self):
+        folded = pr.fuse(lambda x, key, i: dropout(x, random.fold_in(key, i)))
+
+        @jax.jit
+        def step(key, pair):
+            first = pr.fuse(lambda x: dropout(x, pair[0]))(X)
+            return folded(X, key, 0) + folded(X, key, 1) + first + dropout(X, pair[1])
+
+        step(random.key(0), random.split(random.key(1)))
 
 
 class KeysTest(parameterized.TestCase):
@@ -76,6 +128,40 @@ class KeysTest(parameterized.TestCase):
             assert_same_bits(closing(key), bits(X, KEY))
         assert_same_bits(pr.fuse(lambda x: bits(x, pair[1]))(X), bits(X, pair[1]))
 
+    @parameterized.parameters(((8, 1), -1), ((2, 1), -1), ((2, 9), -1), ((5, 2), 0), ((5, 3), 0))
+    def test_a_raw_key_is_neither_a_row_nor_labels(self, shape, axis):
+        x = normal(0, *shape)
+        assert_same_bits(pr.fuse(bits, axis=axis)(x, random.PRNGKey(5)), bits(x, KEY))
+
+    @parameterized.parameters(1, 10)
+    def test_a_raw_key_for_each_row(self, length):
+        x, many = X[0, :, :length], random.split(random.PRNGKey(5), 4)
+        for raw in (many, many[:, None]):
+            assert_same_bits(pr.fuse(bits)(x, raw), jax.vmap(bits)(x, many))
+
+    def test_two_words_that_are_no_key_are_still_a_row(self):
+        words, factors = np.uint32([3, 4]), np.uint32([[1], [2], [3]])
+        assert_same_bits(pr.fuse(jnp.multiply)(factors, words), factors * words)
+
+    @parameterized.parameters(BACKENDS)
+    def test_finer_gumbel_noise_even_after_a_call_without_it(self, backend):
+        def noisy(x, key):
+            return random.gumbel(key, x.shape), random.categorical(key, x), pr.sample(key, x)
+
+        fused, many = pr.fuse(noisy), random.split(KEY, 3)
+        with on(backend):
+            for _ in range(2):
+                coarse = fused(X, KEY)
+            self.addCleanup(jax.config.update, "jax_high_dynamic_range_gumbel", False)
+            jax.config.update("jax_high_dynamic_range_gumbel", True)
+            got, each = fused(X, KEY), fused(X, many[:, None, None])
+            alone = pr.sample(KEY, X)
+        tokens = random.categorical(KEY, X, mode="high")
+        self.assertTrue((coarse[1] != tokens).any())
+        assert_close(got, (random.gumbel(KEY, X.shape, mode="high"), tokens, tokens))
+        assert_same_bits(alone, tokens)
+        assert_same_bits(each[2], jax.vmap(partial(random.categorical, mode="high"))(many, X))
+
     def test_a_call_inside_another_draws_anew_for_each_row(self):
         fused = pr.fuse(lambda x, key: (pr.fuse(bits)(x, key), pr.sample(key, x, top_k=5)))
         assert_same_bits(fused(X, KEY), (bits(X, KEY), pr.sample(KEY, X, top_k=5)))
@@ -99,8 +185,8 @@ class KeysTest(parameterized.TestCase):
         np.testing.assert_array_equal(high << 32 | low, (a * sizes[1] + b) * sizes[2] + c)
 
     def test_what_cannot_be_drawn_alike_is_refused(self):
-        with self.assertRaisesRegex(NotImplementedError, "sample: .*generator 'rbg'"):
-            pr.sample(random.key(0, impl="rbg"), X)
+        with self.assertRaisesRegex(NotImplementedError, "bits: .*generator 'rbg'"):
+            pr.fuse(bits)(X, random.key(0, impl="rbg"))
         with (
             jax.threefry_partitionable(False),
             self.assertRaisesRegex(NotImplementedError, "jax_threefry_partitionable"),

@@ -18,7 +18,7 @@ from pallas_reduce._src import arguments, dtypes
 from pallas_reduce._src.arguments import AxisName, Operand
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ir.monoids import PEAK
-from pallas_reduce._src.operation import operation_on_logits
+from pallas_reduce._src.operation import operation_on_logits, swept
 from pallas_reduce._src.ops.rows import Row, fill_masked, per_row, reduce_rows
 from pallas_reduce._src.program.fold import fold, shift
 
@@ -27,13 +27,16 @@ class _Softmax:
     """The softmax of a row, in parts.
 
     Attributes:
+      logits, mask, temperature: as they were given.
       logs: the logits less their peak, over the temperature.
       terms: their exponentials.
       total: the sum of those, or 1 if the mask leaves none.
     """
 
     def __init__(self, x: Row, mask: Row | None, temperature: Array | float) -> None:
+        self.logits = x
         self.mask = mask
+        self.temperature = temperature
         x = fill_masked(mask, x, -np.inf)
         below = x - shift(fold(PEAK, lax.stop_gradient(x))[0])
         # Comparing before any rounding leaves each kernel free to round as it likes.
@@ -118,17 +121,30 @@ def _js_row(q: _Softmax, p: _Softmax, *, beta: Array | float) -> Array:
     return _js_of_logs((q.logs, p.logs), q.mask, jnp.asarray(beta, q.logs.dtype))
 
 
+def _reverse_kl_row(q: _Softmax, p: _Softmax) -> Array:
+    return _kl_row(p, q)
+
+
+def _js_or_kl_row(q: _Softmax, p: _Softmax, *, beta: Array) -> Array:
+    """For a `beta` that may be at either end."""
+    # Between the ends both are `q`, so that an infinite KL cannot spoil the gradient.
+    rows = (jnp.where(is_target, p.logits, q.logits) for is_target in (beta == 1, beta == 0))
+    kl = _kl_row(*(_Softmax(x, q.mask, q.temperature) for x in rows))
+    return jnp.where((beta == 0) | (beta == 1), kl, _js_row(q, p, beta=beta))
+
+
 _RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "temperature": (lambda t: (t > 0) & (t < np.inf), "positive and finite"),
     "beta": (lambda b: (b >= 0) & (b <= 1), "between 0 and 1"),
 }
 
 
-def _number(name: str, argument: str, value: numbers.Real) -> float:
+def _checked(name: str, argument: str, value: Any, *fixed: float) -> Any:
+    """Checks an option that is a Python number, and returns it as the operation takes it."""
     holds, wanted = _RANGES[argument]
-    if not holds(value):
+    if isinstance(value, numbers.Real) and not holds(value):
         raise ValueError(f"{name}: {argument} must be {wanted}, but is {value}.")
-    return float(value)
+    return swept(value, *fixed)
 
 
 def _nan_outside_its_range(argument: str, value: Array) -> Array:
@@ -174,7 +190,7 @@ def _of_distributions(
     arrays = {}
     for key, value in options.items():
         if isinstance(value, numbers.Real):
-            fixed[key] = _number(name, key, value)
+            fixed[key] = float(value)
         else:
             array = arguments.real_logits(name, key, arguments.as_array(name, key, value))
             arrays[key] = per_row(name, key, array.astype(dtype), shape, axes, keepdims=False)
@@ -215,6 +231,7 @@ def entropy(
     >>> print(pr.entropy(jnp.array([[0.0, 0.0, -jnp.inf], [0.0, -jnp.inf, -jnp.inf]])).round(2))
     [0.69 0.  ]
     """
+    temperature = _checked("entropy", "temperature", temperature, 1)
     options = dict(axis=axis, axis_name=axis_name, temperature=temperature)
     return _of_distributions("entropy", logits, None, where, row=_entropy_row, **options)
 
@@ -237,6 +254,7 @@ def kl_divergence(
     >>> print(pr.kl_divergence(jnp.zeros(2), jnp.array([0.0, -jnp.inf])).round(2))
     0.69
     """
+    temperature = _checked("kl_divergence", "temperature", temperature, 1)
     options = dict(axis=axis, axis_name=axis_name, temperature=temperature)
     return _of_distributions("kl_divergence", logits, target_logits, where, row=_kl_row, **options)
 
@@ -253,14 +271,24 @@ def js_divergence(
 ) -> Array:
     """`beta * KL(p || m) + (1 - beta) * KL(q || m)`, with `m = beta * p + (1 - beta) * q`.
 
-    `p`, `q` and the other options are as in `kl_divergence`. The result is always finite.
+    `p`, `q` and the other options are as in `kl_divergence`. Between the ends of `beta`, the
+    result is always finite.
 
     Args:
       beta: the target's weight, from 0 to 1: a number, or an array that broadcasts to the result.
-        At either end the formula gives 0. Some libraries switch to `kl_divergence` there.
+        At either end the formula would give 0, and train nothing. So 0 gives `KL(p || q)`, and 1
+        gives `KL(q || p)`: the limits of the formula over `beta * (1 - beta)`.
 
     >>> print(pr.js_divergence(jnp.array([0.0, -jnp.inf]), jnp.array([-jnp.inf, 0.0])).round(2))
     0.69
     """
-    options = dict(axis=axis, axis_name=axis_name, temperature=temperature, beta=beta)
-    return _of_distributions("js_divergence", logits, target_logits, where, row=_js_row, **options)
+    name = "js_divergence"
+    temperature = _checked(name, "temperature", temperature, 1)
+    options = dict(axis=axis, axis_name=axis_name, temperature=temperature)
+    row: Callable[..., Array]
+    if isinstance(beta, numbers.Real) and beta in (0, 1):
+        row = _kl_row if beta == 0 else _reverse_kl_row
+    else:
+        row = _js_row if isinstance(beta, numbers.Real) else _js_or_kl_row
+        options["beta"] = _checked(name, "beta", beta, 0.5)
+    return _of_distributions(name, logits, target_logits, where, row=row, **options)

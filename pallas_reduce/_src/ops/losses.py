@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from pallas_reduce._src.arguments import AxisName, Operand
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ir.monoids import SUMEXP
 from pallas_reduce._src.map_rows import widen
-from pallas_reduce._src.operation import operation, operation_on_logits
+from pallas_reduce._src.operation import operation, operation_on_logits, swept
 from pallas_reduce._src.ops.rows import Row, count, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.poison import nan_unless
@@ -25,6 +26,22 @@ from pallas_reduce._src.program.poison import nan_unless
 def _is_off(option: ArrayLike | None) -> bool:
     """Whether a term can be left out, which also keeps 0 * inf from making NaN."""
     return option is None or (not isinstance(option, Array) and bool(option == 0))
+
+
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "label_smoothing": (lambda v: 0 <= v <= 1, "between 0 and 1"),
+    "z_loss": (lambda v: v >= 0, "at least 0"),
+    "softcap": (lambda v: 0 < v < np.inf, "positive and finite, or None"),
+}
+
+
+def _checked(name: str, **options: Any) -> dict[str, Any]:
+    """Checks the options that are Python numbers, and returns all as the operation takes them."""
+    for argument, value in options.items():
+        holds, wanted = _RANGES[argument]
+        if isinstance(value, numbers.Real) and not holds(value):
+            raise ValueError(f"{name}: {argument} must be {wanted}, but is {value}.")
+    return {argument: swept(value, 0) for argument, value in options.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +75,6 @@ class Loss:
             raise TypeError(
                 f"{name}: ignore_index must be an integer, but is {self.ignore_index!r}."
             )
-        for argument, holds, wanted in (
-            ("label_smoothing", lambda v: 0 <= v <= 1, "between 0 and 1"),
-            ("z_loss", lambda v: v >= 0, "at least 0"),
-            ("softcap", lambda v: 0 < v < np.inf, "positive and finite, or None"),
-        ):
-            value = getattr(self, argument)
-            if isinstance(value, numbers.Real) and not holds(value):
-                raise ValueError(f"{name}: {argument} must be {wanted}, but is {value}.")
 
     def counts(self, label: Array) -> Array | None:
         if self.ignore_index is None:
@@ -210,7 +219,7 @@ def cross_entropy(
         axis=axis,
         axis_name=axis_name,
         ignore_index=ignore_index,
-        **options,
+        **_checked("cross_entropy", **options),
     )
 
 
@@ -234,6 +243,7 @@ def linear_cross_entropy(
     [1.39 0.69]
     """
     options = dict(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
+    name = "linear_cross_entropy"
     return _linear_cross_entropy(
-        "linear_cross_entropy", x, weight, labels, ignore_index=ignore_index, **options
+        name, x, weight, labels, ignore_index=ignore_index, **_checked(name, **options)
     )

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src import arguments, config, dtypes
+from pallas_reduce._src.compat import randomness
 from pallas_reduce._src.ir.monoids import PEAK
 from pallas_reduce._src.map_rows import map_rows, widen
 from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.rows import Row, per_row
+from pallas_reduce._src.program import keys
 from pallas_reduce._src.program.fold import fold
 from pallas_reduce._src.program.selection import cutoff, where_rarely
 
@@ -26,6 +29,8 @@ from pallas_reduce._src.program.selection import cutoff, where_rarely
 _MOST_ROUNDS = 16
 # Its reciprocal is still a normal number.
 _HOTTEST = 1e37
+# What a row gives if one of its options is NaN.
+_NO_TOKEN = -1
 
 
 class _Options(NamedTuple):
@@ -70,15 +75,27 @@ def _is_dropped(x: Row, options: _Options) -> Row | None:
     return functools.reduce(operator.or_, drops) if drops else None
 
 
-def _mask_row(x: Row, *options: Array | None) -> Row:
+def _unless_nan(y: Array, spoiled: float, options: _Options, unchecked: Sequence[str]) -> Array:
+    """`y`, or `spoiled` if one of the `unchecked` options is NaN."""
+    are_nan = [jnp.isnan(getattr(options, argument)) for argument in unchecked]
+    return jnp.where(functools.reduce(operator.or_, are_nan), spoiled, y) if are_nan else y
+
+
+def _mask_row(x: Row, *options: Array | None, unchecked: Sequence[str]) -> Row:
     wide, given = lax.stop_gradient((widen(x), _Options(*options)))
     is_dropped = _is_dropped(wide, given)
-    return x if is_dropped is None else jnp.where(is_dropped, -np.inf, x)
+    masked = x if is_dropped is None else jnp.where(is_dropped, -np.inf, x)
+    return _unless_nan(masked, np.nan, given, unchecked)
 
 
-def _sample_row(x: Row, key: Array, *options: Array | None) -> Array:
+def _sample_row(
+    x: Row, source: Array, *options: Array | None, mode: str, unchecked: Sequence[str]
+) -> Array:
+    """`source` is a key, or the noise itself."""
     x, given = lax.stop_gradient((widen(x), _Options(*options)))
-    noise = jax.random.gumbel(key, x.shape, dtypes.FLOAT32, mode="low").astype(x.dtype)
+    if dtypes.is_key(source.dtype):
+        source = jax.random.gumbel(source, x.shape, dtypes.FLOAT32, mode=mode)
+    noise = source.astype(x.dtype)
     if given.temperature is None:
         scores = x + noise
     else:
@@ -87,7 +104,21 @@ def _sample_row(x: Row, key: Array, *options: Array | None) -> Array:
         scores = x * (1 / jnp.maximum(temperature, 1)) + noise * jnp.minimum(temperature, 1)
     if (is_dropped := _is_dropped(x, given)) is not None:
         scores = where_rarely(~is_dropped, scores, -np.inf)
-    return lax.argmax(scores, 0, dtypes.INT32)
+    return _unless_nan(lax.argmax(scores, 0, dtypes.INT32), _NO_TOKEN, given, unchecked)
+
+
+def _noise(key: Array, shape: tuple[int, ...], mode: str) -> Array:
+    """Draws in plain JAX what a kernel would. `key` has the rank of `shape`, and broadcasts."""
+    varying = [d for d, size in enumerate(key.shape) if size != 1]
+    shared = [d for d in range(key.ndim) if d not in varying]
+
+    def draw(key: Array) -> Array:
+        return jax.random.gumbel(key, [shape[d] for d in shared], dtypes.FLOAT32, mode=mode)
+
+    mapped: Callable[[Array], Array] = draw
+    for _ in varying:
+        mapped = jax.vmap(mapped)
+    return jnp.moveaxis(mapped(lax.squeeze(key, shared)), range(len(varying)), varying)
 
 
 def _operands(name: str, logits: Array, options: _Options, axis: int) -> list[Array | None]:
@@ -141,6 +172,12 @@ def _checked(name: str, **options: Any) -> _Options:
     return _Options(**options)
 
 
+def _unchecked(options: _Options) -> tuple[str, ...]:
+    """The options that may be NaN, since they are arrays."""
+    arrays = (key for key, x in options._asdict().items() if not isinstance(x, float | None))
+    return tuple(argument for argument in arrays if argument != "top_k")
+
+
 @operation
 def _mask_logits(
     name: str,
@@ -151,15 +188,17 @@ def _mask_logits(
     min_p: Array | None,
     *,
     axis: int,
+    unchecked: tuple[str, ...],
 ) -> Array:
     logits = arguments.real_logits(name, "logits", logits)
     axis = arguments.class_axis(name, axis, logits.ndim)
     if not np.isinf(np.float32(-np.inf).astype(logits.dtype).astype(np.float32)):
         raise TypeError(f"{name}: logits has dtype {logits.dtype}, which has no -inf. Cast it.")
     options = _operands(name, logits, _Options(temperature, top_k, top_p, min_p), axis)
-    if all(x is None for x in (top_k, top_p, min_p)):
+    if not unchecked and all(x is None for x in (top_k, top_p, min_p)):
         return logits
-    return map_rows(name, _mask_row, [logits, *options], (axis,))
+    row = functools.partial(_mask_row, unchecked=unchecked)
+    return map_rows(name, row, [logits, *options], (axis,))
 
 
 def mask_logits(
@@ -174,7 +213,8 @@ def mask_logits(
     """The logits, with -inf for each token that the filters of `sample` drop.
 
     The others are returned as they are, and not divided by the temperature. NaN stays, and counts
-    for nothing. The options are those of `sample`, and have no gradient. It works inside `fuse`.
+    for nothing. The options are those of `sample`, and have no gradient. A row for which one of
+    them is NaN is all NaN. It works inside `fuse`.
 
     >>> pr.mask_logits(jnp.array([1.0, 4.0, 3.0, 2.0]), top_k=2)
     Array([-inf,   4.,   3., -inf], dtype=float32)
@@ -182,18 +222,20 @@ def mask_logits(
     options = _checked(
         "mask_logits", temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
     )
-    return _mask_logits("mask_logits", logits, *options, axis=axis)
+    return _mask_logits("mask_logits", logits, *options, axis=axis, unchecked=_unchecked(options))
 
 
 def _typed_keys(name: str, key: Array) -> Array:
     if dtypes.is_key(key.dtype):
         return key
-    if key.dtype != dtypes.UINT32 or key.shape[-1:] != (2,):
+    try:
+        return jax.random.wrap_key_data(key)
+    except (TypeError, ValueError):
         raise TypeError(
             f"{name}: key must come from jax.random.key, but has dtype {key.dtype} and shape"
-            f" {key.shape}."
-        )
-    return jax.random.wrap_key_data(key)
+            f" {key.shape}. Wrap a raw key that is not of the default generator with"
+            " jax.random.wrap_key_data(key, impl=...)."
+        ) from None
 
 
 @operation
@@ -207,15 +249,25 @@ def _sample(
     min_p: Array | None,
     *,
     axis: int,
+    mode: str,
+    unchecked: tuple[str, ...],
 ) -> Array:
     key = _typed_keys(name, key)
     logits = arguments.real_logits(name, "logits", logits)
     axis = arguments.class_axis(name, axis, logits.ndim)
     if logits.shape[axis] == 0:
         raise ValueError(f"{name}: logits has shape {logits.shape}, so there is nothing to draw.")
-    keys = per_row(name, "key", key, logits.shape, (axis,), keepdims=False)
+    source = per_row(name, "key", key, logits.shape, (axis,), keepdims=False)
     options = _operands(name, logits, _Options(temperature, top_k, top_p, min_p), axis)
-    return map_rows(name, _sample_row, [logits, keys, *options], (axis,), drop_axes=True)
+    backend = config.current_backend()
+    if source is not None and not keys.can_draw_with(key):
+        source = _noise(source, logits.shape, mode)
+        # With no filter, XLA can take the noise as it is drawn, where a kernel needs it in memory.
+        if backend == "auto" and all(x is None for x in (top_k, top_p, min_p)):
+            backend = "xla"
+    row = functools.partial(_sample_row, mode=mode, unchecked=unchecked)
+    with config.use_backend(backend):
+        return map_rows(name, row, [logits, source, *options], (axis,), drop_axes=True)
 
 
 def sample(
@@ -231,15 +283,21 @@ def sample(
     """Draws one int32 token from each row of logits, in one kernel and with no sort.
 
     The token is that of `jax.random.categorical` on the masked float32 logits over the temperature,
-    but for near-ties. The filters apply in the order min-p, top-k, top-p, each to what is left. All
-    tokens that tie with the last one stay, and so do the maxima. A row with NaN gives the first
-    NaN, and a row of -inf gives 0.
+    but for near-ties. A row with NaN gives the first NaN, and a row of -inf gives 0.
+
+    The filters apply in the order min-p, top-k, top-p, each to what is left, as in vLLM.
+    transformers applies min-p last, so it may keep other tokens where both `min_p` and `top_p` are
+    set. All tokens that tie with the last one stay, and so do the maxima. So `top_k=1` draws among
+    tied maxima, where `temperature=0` takes the first.
 
     Each option is a scalar, or has the logits' shape less `axis`. A Python number that is out of
-    range raises, and a value in an array is clamped. None leaves a filter out of the kernel.
+    range raises. A value in an array is clamped, and NaN there gives the token -1. None leaves a
+    filter out of the kernel.
 
     Args:
-      key: one key, or one for each row. Only then is a row's token the same in any batch.
+      key: one key, or one for each row. Only then is a row's token the same in any batch, unless
+        the generator is an rbg one. A kernel draws from the default, partitionable threefry2x32.
+        For any other generator, JAX draws the noise first, as a float32 array of the logits' size.
       temperature: 0 gives `argmax`.
       top_k: a token stays if fewer than this many are above it. 0 or less turns it off.
       top_p: a token stays if those above it hold less than this, give or take 1e-5. 1 is off.
@@ -250,7 +308,8 @@ def sample(
     Array([1, 0], dtype=int32)
     """
     options = _checked("sample", temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    return _sample("sample", key, logits, *options, axis=axis)
+    static = dict(axis=axis, mode=randomness.gumbel_mode(), unchecked=_unchecked(options))
+    return _sample("sample", key, logits, *options, **static)
 
 
 @operation

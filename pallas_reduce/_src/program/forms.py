@@ -12,8 +12,12 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
+
+from jax.extend.core import Var
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.program import jaxprs
 from pallas_reduce._src.program.fold import is_row
 
 # Each part of a row, and each scalar of a stack, has code of its own in a kernel.
@@ -42,6 +46,15 @@ def form_of(aval: compat.Aval) -> Form:
     if aval.ndim == 1:
         return Form.ROW
     return Form.STACK if aval.shape[0] == 1 else Form.GROUPS
+
+
+def rows_from(closed: compat.Jaxpr, sources: Sequence[Var]) -> set[Var]:
+    """The rows among `sources`, and those that are computed from them with no scalar between."""
+    rows = {v for v in sources if is_row(v.aval)}
+    for eqn in closed.jaxpr.eqns:
+        if rows.intersection(jaxprs.variables(eqn.invars)):
+            rows.update(v for v in eqn.outvars if is_row(v.aval))
+    return rows
 
 
 def are_parts(size: compat.Size, length: compat.Size) -> bool:

@@ -22,19 +22,20 @@ from jax.extend.core import Literal, Primitive
 
 from pallas_reduce._src import compat, dtypes
 from pallas_reduce._src.dtypes import UINT32
-from pallas_reduce._src.program import jaxprs, picks, refusals, tracing
+from pallas_reduce._src.program import jaxprs, picks, planes, refusals, tracing
 
 Words = tuple[Any, Any]
 Dims = frozenset[int]
 
 # From two words of a key and two of a counter to two words. With `is_draw`, the counter is a
-# position in an array, and is counted anew if the program becomes part of another.
+# position in an array, and is counted anew if the program becomes part of another. `plane` is
+# None unless the draw is one of those that `planes.py` makes.
 threefry_p = Primitive("threefry")
 threefry_p.multiple_results = True
 
 
 @threefry_p.def_abstract_eval
-def _word_types(*words: compat.Aval, is_draw: bool) -> list[compat.Aval]:
+def _word_types(*words: compat.Aval, is_draw: bool, plane: int | None) -> list[compat.Aval]:
     return [jax.core.ShapedArray(jnp.broadcast_shapes(*(x.shape for x in words)), UINT32)] * 2
 
 
@@ -60,8 +61,8 @@ def _word(x: Any) -> Array:
     return jnp.asarray(np.uint32(x) if isinstance(x, int) else x).astype(UINT32)
 
 
-def _hashed(key: Words, counter: Words, *, is_draw: bool) -> Words:
-    first, second = threefry_p.bind(*key, *counter, is_draw=is_draw)
+def _hashed(key: Words, counter: Words, *, is_draw: bool, plane: int | None = None) -> Words:
+    first, second = threefry_p.bind(*key, *counter, is_draw=is_draw, plane=plane)
     return first, second
 
 
@@ -88,11 +89,17 @@ def _flat_index(digits: Sequence[tuple[Array, compat.Size]]) -> Words:
     return high, low
 
 
+def can_draw_with(key: compat.Aval) -> bool:
+    """Whether a kernel can draw what JAX draws with this key."""
+    return compat.generator_of(key) == "threefry2x32" and compat.is_threefry_partitionable()
+
+
 def _check_generator(name: str, aval: compat.Aval) -> None:
     if dtypes.is_key(aval.dtype) and (generator := compat.generator_of(aval)) != "threefry2x32":
         raise NotImplementedError(
             f"{name}: a key has the generator {generator!r}, and kernels have only"
-            " 'threefry2x32'. Make it with jax.random.key(seed, impl='threefry2x32')."
+            " 'threefry2x32'. Make it with jax.random.key(seed, impl='threefry2x32'), or draw"
+            " outside the fused function and pass the numbers in."
         )
 
 
@@ -121,13 +128,16 @@ class _Translator:
             elif size != 1 and axes[-1] in dims:
                 yield position, size
 
-    def draw(self, key: Words, varies: Dims, shape: tuple[compat.Size, ...]) -> Words:
-        counter = _flat_index(list(self._digits(varies, math.prod(shape))))
-        first, second = _hashed(key, counter, is_draw=True)
+    def draw(self, eqn: compat.Equation, key: Words, varies: Dims) -> Words:
+        shape = eqn.outvars[0].aval.shape
+        plane = eqn.params.get("plane")
+        leading = [] if plane is None else [(_word(plane), planes.COUNT)]
+        counter = _flat_index([*leading, *self._digits(varies, math.prod(shape))])
+        first, second = _hashed(key, counter, is_draw=True, plane=plane)
         return first.reshape(shape), second.reshape(shape)
 
     def bits(self, eqn: compat.Equation, key: Words, varies: Dims) -> Array:
-        first, second = self.draw(key, varies, eqn.outvars[0].aval.shape)
+        first, second = self.draw(eqn, key, varies)
         dtype = eqn.outvars[0].aval.dtype
         if dtype == dtypes.UINT64:
             return first.astype(dtype) << 32 | second.astype(dtype)
@@ -155,7 +165,7 @@ class _Translator:
         if not compat.is_threefry_partitionable():
             advice = "Leave jax_threefry_partitionable at its default, True."
             raise refusals.refusal(self.name, eqn, "needs the partitionable generator", advice)
-        if name == "random_bits":
+        if name in ("random_bits", "random_plane"):
             return self.bits(eqn, key, varies)
         numbers = lax.iota(UINT32, math.prod(shape)).reshape(shape)
         return _Keys(_hashed(key, (_word(0), numbers), is_draw=False))
@@ -168,7 +178,7 @@ class _Translator:
             return [self.random(eqn, args, varies)]
         if _is_draw(eqn):
             key = jnp.asarray(args[0]), jnp.asarray(args[1])
-            return list(self.draw(key, varies, eqn.outvars[0].aval.shape))
+            return list(self.draw(eqn, key, varies))
         if tracing.has_custom_rule(eqn) and any(map(_is_draw, tracing.equations_in(eqn))):
             raise refusals.refusal(self.name, eqn, "draws random numbers", tracing.DRAW_BEFORE)
         if not any(isinstance(x, _Keys) for x in args):
@@ -243,4 +253,6 @@ def translated(name: str, closed: compat.Jaxpr, grid: Grid, varies: Sequence[Dim
 
 def with_fixed_counters(eqn: compat.Equation, args: list[Any]) -> list[Any]:
     """Applies an equation. A draw keeps the counters that its own call gave it."""
-    return threefry_p.bind(*args, is_draw=False) if _is_draw(eqn) else compat.rebind(eqn, args)
+    if _is_draw(eqn):
+        return threefry_p.bind(*args, is_draw=False, plane=None)
+    return compat.rebind(eqn, args)

@@ -13,7 +13,7 @@ from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import monoids, vocabulary
-from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.program import forms, jaxprs, tracing
 from pallas_reduce._src.program.fold import is_row
 
 _EXTREMES = (monoids.MAX, monoids.MIN, monoids.PEAK)
@@ -73,15 +73,6 @@ def _comparisons_with(
                 yield eqn.outvars[0]
 
 
-def _rows_from(closed: compat.Jaxpr, sources: Sequence[Var]) -> set[Var]:
-    """The rows among `sources`, and those that are computed from them with no fold between."""
-    rows = {v for v in sources if is_row(v.aval)}
-    for eqn in closed.jaxpr.eqns:
-        if rows.intersection(jaxprs.variables(eqn.invars)):
-            rows.update(v for v in eqn.outvars if is_row(v.aval))
-    return rows
-
-
 def found_again(
     jvp: compat.Jaxpr, tangents: Sequence[Var], saved: Sequence[Var], unsteady: Sequence[Var]
 ) -> set[Var]:
@@ -97,7 +88,7 @@ def found_again(
     rounded = (v for eqn in eqns if not _only_moves_bits(eqn) for v in eqn.outvars)
     inexact = jaxprs.downstream(jvp, [*rounded, *unsteady])
     from_unsteady = jaxprs.downstream(jvp, unsteady)
-    rows = _rows_from(jvp, jvp.jaxpr.invars)
+    rows = forms.rows_from(jvp, jvp.jaxpr.invars)
     producers = {v: eqn for eqn in eqns for v in eqn.outvars}
     extremes = []
     for eqn in eqns:

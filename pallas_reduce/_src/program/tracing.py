@@ -34,7 +34,7 @@ _REDUCTIONS = {
 }
 # A flat program with any of these needs more of a row than a stretch and some folds.
 WHOLE_ROWS = frozenset("concatenate cutoff group largest pad per_group slice split".split())
-RANDOM = frozenset(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
+RANDOM = frozenset(f"random_{x}" for x in "bits clone fold_in plane seed split unwrap wrap".split())
 DRAW_BEFORE = "Draw them before the function with the custom rule, and pass them to it."
 # With the elementwise operations, this is all that a row function may use. Anything else, such as
 # `cumsum`, would be silently wrong on a tile of the row.
@@ -43,7 +43,15 @@ _ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum", "three
 # Compiling takes minutes from here on.
 _TOO_MANY_OPERATIONS = 50_000
 _OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
-_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "eval_jaxpr", "jit", "remat2", "two_forms"}
+_CALLS = {
+    "checkpoint",
+    "closed_call",
+    "custom_jvp_call",
+    "eval_jaxpr",
+    "jit",
+    "remat2",
+    "two_forms",
+}
 
 
 def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:
