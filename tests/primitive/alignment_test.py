@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from absl.testing import parameterized
 from jax import lax
 from jax.custom_batching import sequential_vmap
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
@@ -197,6 +198,19 @@ class AlignmentTest(parameterized.TestCase):
     def test_it_holds_if_the_whole_program_cannot_be_found(self):
         with mock.patch.object(compat, "program_being_lowered", return_value=None):
             self.assertEqual(misaligned_slices(compiled(*MISALIGNED["odd rows"])), [])
+
+    def test_a_share_of_custom_partitioning_is_no_whole_program(self):
+        softmax = custom_partitioning(lambda x: pr.softmax(x))
+        softmax.def_partition(
+            lambda mesh, xs, y: (mesh, pr.softmax, y.sharding, (xs[0].sharding,)),
+            sharding_rule="a b c -> a b c",
+        )
+        devices = offline.devices("h100", 2)
+        mesh = jax.sharding.Mesh(devices, "d")
+        x = bf16(2, *ODD.shape).update(sharding=jax.NamedSharding(mesh, jax.P("d")))
+        with jax.default_device(devices[0]), jax.set_mesh(mesh):
+            program = offline.compile_lowered(jax.jit(lambda x: softmax(x[:, 1:])).lower(x))
+        self.assertEqual(misaligned_slices(program), [])
 
     @parameterized.parameters((1024, False), (1023, True))
     def test_a_product_that_may_be_merged_behind_an_odd_one_has_a_barrier(self, rows, is_odd):

@@ -8,12 +8,15 @@ import sys
 
 from jax.extend.core import Primitive
 
+_KNOWN = ("jax.", "pallas_reduce.")
+
 
 @functools.lru_cache(maxsize=1024)
-def is_jaxs_own(primitive: Primitive) -> bool:
-    """Whether one of JAX's modules defines it. Another library's rule may lower to anything."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
-    return any(x is primitive for m in modules for x in list(getattr(m, "__dict__", {}).values()))
+def is_foreign(primitive: Primitive) -> bool:
+    """Whether neither JAX nor this package defines it, so that its rule may lower to anything."""
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith(_KNOWN))
+    values = (x for module in modules for x in list(getattr(module, "__dict__", {}).values()))
+    return not any(x is primitive for x in values)
 
 
 def is_lowering_a_part() -> bool:

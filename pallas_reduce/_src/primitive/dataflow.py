@@ -23,7 +23,6 @@ _CALLS = frozenset(
 )
 _VIEWS = frozenset("broadcast_in_dim name pvary reshape squeeze stop_gradient".split())
 _CONTROL_FLOW = frozenset({"cond", "scan", "while"})
-_OUR_OWN = frozenset({"head", "row_map"})
 
 
 def local_shape(aval: compat.Aval) -> tuple[int, ...]:
@@ -103,7 +102,7 @@ class Use:
     @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether it may do anything with its operands, such as slice them or write into them."""
-        return self.name == "head" or is_foreign(self.eqn) or bool(self.unentered)
+        return self.name == "head" or nesting.is_foreign(self.eqn.primitive) or bool(self.unentered)
 
     def depends_on(self, earlier: set[Use]) -> bool:
         """Whether all of `earlier` must have run before this can."""
@@ -117,11 +116,6 @@ class Use:
                     reached.add(producer)
                     pending.append(producer)
         return earlier <= reached
-
-
-def is_foreign(eqn: compat.Equation) -> bool:
-    """Whether its primitive is another library's, whose lowering rule may make calls of ours."""
-    return eqn.primitive.name not in _OUR_OWN and not nesting.is_jaxs_own(eqn.primitive)
 
 
 def equations_in(jaxpr: compat.Jaxpr) -> Iterator[compat.Equation]:

@@ -53,7 +53,7 @@ def _largest_foreign_array(body: Body) -> int:
     Their lowering rules may make calls that no jaxpr shows, on slices of those arrays. Such a call
     gets the code of any equal one that is in sight.
     """
-    foreign = filter(dataflow.is_foreign, _all_equations(body))
+    foreign = (x for x in _all_equations(body) if nesting.is_foreign(x.primitive))
     return max((Buffer(v.aval).bits for x in foreign for v in (*x.invars, *x.outvars)), default=0)
 
 
