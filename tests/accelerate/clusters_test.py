@@ -47,6 +47,10 @@ def shifted(x, w):
     return cross_entropy(logits[:, :-1], LABELS[:, 1:])
 
 
+def scaled(x):
+    return (x - x.sum((1, 2), keepdims=True)) / jnp.abs(x).max((1, 2), keepdims=True)
+
+
 def dropout(x, w):
     return rms(x + jnp.where(jax.random.bernoulli(jax.random.key(0), 0.7, x.shape), x @ w, 0))
 
@@ -92,6 +96,7 @@ PROGRAMS = {
     ),
     "a loss of shifted logits": (shifted, 1),
     "dropout": (dropout, 1),
+    "a reduced axis of size 1": (lambda x, w: scaled(x.reshape(48, 1, 16) * w[0]), 1),
     "calls of ours": (lambda x, w: pr.softmax(pr.layer_norm(x * 2 + w[0], w[1]) * 3) + x, 1),
 }
 # Here a statistic is spread along the rows that it came from, and not across them.

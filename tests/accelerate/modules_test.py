@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from flax import linen, nnx
 
 import pallas_reduce as pr
-from tests.accelerate.comparison import LABELS, AccelerateTestCase, X, assert_alike
+from tests.accelerate.comparison import LABELS, AccelerateTestCase, X, assert_alike, rms
 
 
 class Model(nnx.Module):
@@ -49,6 +49,7 @@ def as_it_is(fn):
 WAYS_TO_CALL = {
     "the module": lambda wrap, model: wrap(model)(X),
     "a bound method": lambda wrap, model: wrap(model.__call__)(X, mode="train"),
+    "a closure": lambda wrap, model: wrap(lambda x: model(x))(X),
     "a training step": lambda wrap, model: training_step(wrap)(model, X),
 }
 
@@ -63,11 +64,90 @@ class ModulesTest(AccelerateTestCase):
         assert_alike(state_of(ours), state_of(plain))
         self.assertEqual(ours.drop.rngs.count[...], 2)
 
-    def test_a_closed_over_module_that_changes_runs_as_it_is(self):
-        ours, plain = Model(), Model()
-        with self.assertWarnsRegex(UserWarning, "runs as it is written"):
-            assert_alike(pr.accelerate(lambda x: ours(x))(X), plain(X))
-        assert_alike(state_of(ours), state_of(plain))
+    def test_a_module_that_is_passed_and_closed_over_has_one_state(self):
+        def twice(wrap):
+            norm = nnx.BatchNorm(16, momentum=0.5, rngs=nnx.Rngs(0))
+            y = wrap(lambda given, x: given(x) + norm(x + 1, use_running_average=True))(norm, X)
+            return y, norm.mean[...]
+
+        assert_alike(twice(pr.accelerate), twice(as_it_is))
+
+    def test_state_in_refs_is_updated(self):
+        def mean_after(wrap):
+            norm = nnx.with_vars(nnx.BatchNorm(16, rngs=nnx.Rngs(0)), ref=True)
+            wrap(norm)(X)
+            return norm.mean[...]
+
+        assert_alike(mean_after(pr.accelerate), 0.01 * jnp.mean(X, (0, 1)))
+
+    def test_modules_keep_their_identity_and_their_dicts_order(self):
+        rngs = nnx.Rngs(0)
+        layers = {"norm": nnx.LayerNorm(16, rngs=rngs), "dense": nnx.Linear(16, 16, rngs=rngs)}
+
+        def forward(layers, x):
+            for layer in layers.values():
+                x = layer(x)
+            return x, layers["norm"]
+
+        y, returned = pr.accelerate(forward)(layers, X)
+        assert_alike(y, forward(layers, X)[0])
+        self.assertIs(returned, layers["norm"])
+
+    def test_a_module_may_be_made_or_given_new_variables(self):
+        def make(old):
+            old.seen = nnx.Intermediate(rms(X))
+            new = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+            new.tied = new.kernel
+            return new
+
+        old = nnx.Module()
+        new = pr.accelerate(make)(old)
+        assert_alike(old.seen[...], rms(X))
+        self.assertIs(new.tied, new.kernel)
+        new.kernel[...] = jnp.ones((2, 2))  # NNX refuses this if another trace still owns it.
+        np.testing.assert_array_equal(new(jnp.ones(2)), [2, 2])
+
+    def test_a_module_is_the_carry_of_a_scan(self):
+        def scanned(wrap):
+            norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+            step = wrap(lambda norm, x: (norm, norm(x)))
+            return nnx.scan(step)(norm, X)[1], norm.mean[...]
+
+        assert_alike(scanned(pr.accelerate), scanned(as_it_is))
+
+    def test_a_shared_batch_norm_is_not_mapped(self):
+        def ensemble(wrap):
+            norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+            member = wrap(lambda norm, scale: norm(X) * scale)
+            return nnx.vmap(member, in_axes=(None, 0))(norm, X[0]), norm.var[...]
+
+        assert_alike(ensemble(pr.accelerate), ensemble(as_it_is))
+
+    def test_a_failed_call_leaves_a_module_as_it_was(self):
+        model = Model()
+        before = state_of(model)
+        with self.assertRaisesRegex(TypeError, "^accelerate.*cannot be traced"):
+            pr.accelerate(lambda model: model(X) if model(X).sum() > 0 else X)(model)
+        assert_alike(state_of(model), before, 0)
+        assert_alike(model(X), Model()(X), 0)
+
+    def test_an_accelerated_equinox_module_has_its_parameters_as_leaves(self):
+        model = eqx.nn.LayerNorm(16)
+        ours = pr.accelerate(model)
+        self.assertEqual(jax.tree.structure(ours), jax.tree.structure(pr.accelerate(model)))
+        step = eqx.filter_jit(eqx.filter_grad(lambda f: (jax.vmap(f)(X[0]) * X[1]).sum()))
+        self.assertEqual([r.backend for r in pr.explain(step, ours)], ["llvm"] * 2)
+        assert_alike(jax.tree.leaves(step(ours)), jax.tree.leaves(step(model)))
+
+    def test_inside_a_linen_module_the_error_says_where_the_line_belongs(self):
+        class Block(linen.Module):
+            @linen.compact
+            @pr.accelerate
+            def __call__(self, x):
+                return linen.LayerNorm()(x)
+
+        with self.assertRaisesRegex(TypeError, r"^accelerate\(__call__\).*Linen module's apply"):
+            Block().init(jax.random.key(0), X)
 
     def test_explain_leaves_a_module_as_it_is(self):
         model = Model()

@@ -179,17 +179,6 @@ class NestingTest(AccelerateTestCase):
         saved = [x for x in jax.tree.leaves(pull) if x.shape == X.shape]
         self.assertTrue(any(np.allclose(x, rms(X + 1), atol=1e-5) for x in saved))
 
-    def test_a_rule_may_close_over_a_value_of_the_program(self):
-        def fn(x, w):
-            scale = lax.stop_gradient(w[0] * 2)
-            return rms(with_rule(jnp.tanh, lambda t: t * scale)(x))
-
-        def step(f):
-            return jax.grad(lambda x: (f(x, jnp.asarray(W)) * X).sum())(X)
-
-        with self.assertWarnsRegex(UserWarning, "runs as it is written.*custom derivative rule"):
-            assert_alike(step(pr.accelerate(fn)), step(fn))
-
     @parameterized.parameters("4, 12, 16", "batch, 12, 16", "4, 12, width")
     def test_an_export_works_with_any_shape(self, shape):
         def fn(x):

@@ -1,15 +1,29 @@
-"""The wrapper: it takes any call, refuses none, and says when it can do nothing."""
+"""The wrapper: what calls it takes, which it refuses, and what it says when it can do nothing."""
 
+import collections
+import dataclasses
 import functools
 import sys
+import types
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl.testing import parameterized
 
 import pallas_reduce as pr
+from pallas_reduce._src.accelerate import growth
 from tests.accelerate.comparison import AccelerateTestCase, W, X, assert_alike, layer, rms, run
+
+NEED_VALUES = {
+    "a branch": lambda y: y if jnp.max(y) > 0 else -y,
+    "NumPy": np.asarray,
+    "a mask": lambda y: y[y > 0],
+    "a shape": lambda y: jnp.zeros(jnp.sum(y > 0)),
+    "waiting": lambda y: y.block_until_ready(),
+}
 
 
 def loss(x, w):
@@ -98,12 +112,100 @@ class TransformTest(AccelerateTestCase):
         with self.assertWarnsRegex(UserWarning, "already differentiated"):
             assert_alike(pr.accelerate(step)(X, W), jax.grad(loss)(X, W))
 
-    def test_a_function_that_cannot_be_traced_runs_as_it_is(self):
-        def fn(x):
-            return rms(x) if jnp.sum(x) > 0 else -rms(x)
+    def test_results_keep_their_order_their_class_and_their_identity(self):
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Output:
+            hidden: jax.Array
 
-        with self.assertWarnsRegex(UserWarning, r"accelerate\(fn\): it runs as it is written"):
-            assert_alike(pr.accelerate(fn)(X), fn(X))
+        Pair = collections.namedtuple("Pair", "first second")
+        given = {"unchanged": X}
+
+        def fn(given):
+            y = rms(given["unchanged"])
+            return {"z": Output(y), 1: Pair(given, (y + 1,)), "a": lambda: y + 2}
+
+        output, pair, later = pr.accelerate(fn)(given).values()
+        self.assertIs(pair.first, given)
+        y = rms(X)
+        assert_alike([output.hidden, *pair.second, later()], [y, y + 1, y + 2])
+
+    def test_constants_come_back_as_arrays(self):
+        def fn(x):
+            return jnp.array([1.0, 2.0]), jnp.float32(0), jnp.asarray(3), jnp.asarray(x)
+
+        for got, want in zip(pr.accelerate(fn)(X), fn(X), strict=True):
+            self.assertIs(type(got), type(want))
+            assert_alike(got, want, 0)
+
+    @parameterized.parameters(*NEED_VALUES)
+    def test_a_function_that_needs_values_runs_once_and_is_refused(self, name):
+        runs = []
+
+        def fn(x):
+            runs.append(1)
+            return NEED_VALUES[name](rms(x))
+
+        with self.assertRaisesRegex(TypeError, r"^accelerate\(fn\): .*cannot be traced.*jax.jit"):
+            pr.accelerate(fn)(X)
+        self.assertLen(runs, 1)
+
+    @parameterized.product(place=["list", "argument", "module", "ref"], wrap=[jax.jit, lambda f: f])
+    def test_a_tracer_that_is_left_behind_is_refused(self, place, wrap):
+        penalties = []
+        module = types.ModuleType("handlers")
+        module.stack = []
+        self.enter_context(mock.patch.dict(sys.modules, handlers=module))
+        keep = {
+            "list": lambda y, cache: penalties.append(y.sum()),
+            "argument": lambda y, cache: cache.update(key=y),
+            "module": lambda y, cache: sys.modules["handlers"].stack.append(y),
+            "ref": lambda y, cache: jax.new_ref(y),
+        }[place]
+
+        def fn(x, cache):
+            return keep(rms(x), cache), x + 1
+
+        with self.assertRaisesRegex(TypeError, r"^accelerate\(fn\): .*leaves .*py:.* behind"):
+            wrap(lambda x: pr.accelerate(fn)(x, {})[1])(X)
+
+    def test_a_closure_in_a_cache_is_no_leak(self):
+        apply = jax.jit(lambda f, x: f(x), static_argnums=0)
+        cache = []
+
+        def fn(x):
+            y = rms(x)
+            cycle = [y]
+            cycle.append(cycle)
+            return apply(lambda x: x * y, x)
+
+        def with_a_library(x):
+            y = rms(x)
+            sys.modules["library"].cache.append(lambda: y)
+            return y
+
+        assert_alike(pr.accelerate(fn)(X), X * rms(X))
+        module = types.ModuleType("library")
+        module.cache = cache
+        with mock.patch.dict(sys.modules, library=module):
+            assert_alike(pr.accelerate(with_a_library)(X), rms(X))
+
+    def test_a_fault_of_the_rewriting_falls_back_to_the_traced_program(self):
+        runs = []
+
+        def fn(x):
+            runs.append(1)
+            return rms(x)
+
+        with (
+            mock.patch.object(growth, "grown", side_effect=KeyError("planted")),
+            self.assertWarnsRegex(UserWarning, "runs as it is written.*planted") as caught,
+        ):
+            assert_alike(pr.accelerate(fn)(X), rms(X))
+        self.assertEqual((len(runs), caught.filename), (1, __file__))
+
+    def test_with_jit_disabled_the_function_sees_values(self):
+        with jax.disable_jit():
+            assert_alike(pr.accelerate(NEED_VALUES["a branch"])(X), X)
 
     def test_the_functions_own_error_is_raised_as_it_is(self):
         with self.assertRaisesRegex(TypeError, "dot_general requires contracting") as raised:

@@ -5,24 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from pallas_reduce._src import compat, config
-from pallas_reduce._src.accelerate import recipes
+from pallas_reduce._src.accelerate import recipes, two_forms
 from pallas_reduce._src.accelerate.flow import in_order
 from pallas_reduce._src.accelerate.recipes import Recipe
 from pallas_reduce._src.accelerate.spaces import Space, View, spanned
 from pallas_reduce._src.accelerate.translation import Translation
-from pallas_reduce._src.compat import Equation, equations
+from pallas_reduce._src.compat import Equation, equations, rules
 from pallas_reduce._src.map_rows import map_rows
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 from pallas_reduce._src.remarks import CLUSTER
 
 Function = Callable[..., list[Array]]
@@ -74,11 +71,11 @@ class _Cluster:
         is_explicit = bool(sharding.mesh.explicit_axes)
         return jnp.reshape(y, array.aval.shape, out_sharding=sharding if is_explicit else None)
 
-    def run(self, operands: Sequence[Array], copied: Sequence[int] = ()) -> list[Array]:
-        """The results, and then the `copied` operands."""
+    def run(self, operands: Sequence[Array]) -> list[Array]:
+        """The results, and then copies of the bypassing operands."""
 
         def row(*rows: Array) -> list[Array]:
-            return [*recipes.run(self.recipe, rows), *(rows[i] for i in copied)]
+            return [*recipes.run(self.recipe, rows), *(rows[i] for i in self.bypassing)]
 
         axes = tuple(i for i, d in enumerate(self.order) if self.space.is_reduced[d])
         with config.use_backend(self.backend), compat.unchecked_types():
@@ -86,61 +83,31 @@ class _Cluster:
             results = map_rows(
                 CLUSTER, row, [self._into_the_space(x, a.view) for x, a in pairs], axes
             )
-            arrays = [*self.results, *(self.operands[i] for i in copied)]
+            arrays = [*self.results, *(self.operands[i] for i in self.bypassing)]
             results = [self._out_of_the_space(*pair) for pair in zip(results, arrays, strict=True)]
         return [
             lax.optimization_barrier(y) if i in self.fenced else y for i, y in enumerate(results)
         ]
 
 
-def _jvp_with_symbolic_zeros(
-    fn: Function, primals: Sequence[Array], tangents: Sequence[Any]
-) -> tuple[list[Array], list[Any]]:
-    """`jax.jvp` gives real zeros, which would have code behind `stop_gradient` differentiated."""
-    moves = [not isinstance(t, SymbolicZero) for t in tangents]
-    fixed = those_where(negate(moves), primals)
-    varying: set[int] = set()
-
-    def watch(results: Any, moved: Any) -> tuple[Any, Any]:
-        varying.update(i for i, t in enumerate(moved) if not isinstance(t, SymbolicZero))
-        return list(results), list(moved)
-
-    watched = jax.custom_jvp(lambda *results: list(results))
-    watched.defjvp(watch, symbolic_zeros=True)
-    results, moved = jax.jvp(
-        lambda *xs: watched(*fn(*interleave(moves, xs, fixed))),
-        those_where(moves, primals),
-        those_where(moves, tangents),
-    )
-    return results, [
-        t if i in varying else SymbolicZero(jax.typeof(t)) for i, t in enumerate(moved)
-    ]
-
-
 def _function(cluster: _Cluster, undifferentiated: Function | None) -> Function:
     """`undifferentiated` computes the results wherever no derivative is taken."""
-    count = len(cluster.results)
 
-    def call(*operands: Array) -> list[Array]:
-        results = undifferentiated(*operands) if undifferentiated else cluster.run(operands)
-        return [*results, *(operands[i] for i in cluster.bypassing)]
+    def run(*operands: Array) -> list[Array]:
+        return cluster.run(operands)
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
-        moves = [not isinstance(tangents[i], SymbolicZero) for i in cluster.bypassing]
-        copied = those_where(moves, cluster.bypassing)
-        results, moved = _jvp_with_symbolic_zeros(
-            lambda *operands: cluster.run(operands, copied), primals, tangents
-        )
-        still = [tangents[i] for i in those_where(negate(moves), cluster.bypassing)]
-        # Only the tangents go through the kernel. Its copies of the values are dead code.
-        values = [*results[:count], *(primals[i] for i in cluster.bypassing)]
-        return values, [*moved[:count], *interleave(moves, moved[count:], still)]
+    def with_two_forms(*operands: Array) -> list[Array]:
+        fused = jax.make_jaxpr(run)(*operands)
 
-    if not cluster.bypassing and not undifferentiated:
-        return call
-    with_rule = jax.custom_jvp(call)
-    with_rule.defjvp(jvp, symbolic_zeros=True)
-    return with_rule
+        def without_copies(*operands: Array) -> list[Array]:
+            results = (undifferentiated or jaxpr_as_fun(fused))(*operands)
+            return [*results[: len(cluster.results)], *(operands[i] for i in cluster.bypassing)]
+
+        plain = jax.make_jaxpr(without_copies)(*operands)
+        plain, _ = rules.pruned(plain, [True] * len(plain.out_avals), [True] * len(operands))
+        return two_forms.call(plain, fused, operands)
+
+    return with_two_forms if cluster.bypassing or undifferentiated else run
 
 
 def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | None) -> Equation:

@@ -88,6 +88,8 @@ def show_row_sums(flow: Flow, site: Site, space: Space) -> Site:
     axes = tuple(sorted(eqn.params["axes"]))
     if aval.dtype.itemsize < 4:  # It would be rounded twice.
         return site
+    if Space.of(aval.shape, axes).merged() == space:  # Its other axes have size 1.
+        return site
     for start in range(1, len(axes)):
         if Space.of(aval.shape, axes[start:]).merged() == space:
             break

@@ -54,7 +54,7 @@ def is_small(jaxpr: compat.Jaxpr) -> bool:
 
 
 def _is_inlined(eqn: Equation) -> bool:
-    if eqn.primitive.name != "jit":
+    if eqn.primitive.name != "jit" or eqn.effects:
         return False
     return is_small(eqn.params["jaxpr"]) and _only_calls(eqn)
 

@@ -13,9 +13,13 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from pallas_reduce._src import dtypes
+from pallas_reduce._src.accelerate import checks
+from pallas_reduce._src.ir import vocabulary
 from pallas_reduce._src.map_rows import widen
 from pallas_reduce._src.program import jaxprs, keys, picks
 from pallas_reduce._src.program.program import Program
+
+_TESTS = vocabulary.COMPARISONS | set("ceil floor is_finite rem round sign".split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Draw:
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
-    """The only action that rounds to 16 bits."""
+    """It always rounds. Other actions do so only where `_decisive_steps` says."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +167,7 @@ def _reduce(name: str, row: Array, dtype: np.dtype) -> Array:
 
 def _pick(how: Pick, row: Array, index: Array, dtype: np.dtype) -> Array:
     fill = None if how.fill is None else widen(_scalar(how.fill, dtype))
-    return picks.gathered(row, index, how.mode, fill)
+    return picks.gathered(row, checks.as_index(index, row.size), how.mode, fill)
 
 
 def _with_rule(rule: Rule, around: Sequence[Callable[..., Array]]) -> Callable[..., Array]:
@@ -178,6 +182,33 @@ def _with_rule(rule: Rule, around: Sequence[Callable[..., Array]]) -> Callable[.
         return value, tangent
 
     return function
+
+
+def _decides(step: Step) -> bool:
+    """Whether the last bit of an argument, or its overflow, can change the result altogether."""
+    match step.action:
+        case Map(primitive):
+            return primitive.name in _TESTS
+        case Reduce(name):
+            return name not in ("reduce_sum", "reduce_prod")
+        case Cast():
+            return not dtypes.is_float(step.dtype)
+        case Rule(body):
+            return any(map(_decides, body.steps))
+    return False
+
+
+def _decisive_steps(recipe: Recipe) -> set[int]:
+    """The steps that lead to a comparison, a test or an extreme. They round as they are written.
+
+    In float32, a 16-bit row would differ from its own rounded maximum, and a value that overflows
+    when it is stored would pass `isfinite`.
+    """
+    found: set[int] = set()
+    for i, step in reversed(list(enumerate(recipe.steps))):
+        if i in found or _decides(step):
+            found.update(step.args)
+    return found
 
 
 class _Run:
@@ -213,7 +244,8 @@ class _Run:
         given = [
             jnp.broadcast_to(x, (a.size,) if a.shape else ()).reshape(a.shape) for x, a in pairs
         ]
-        return [jnp.squeeze(y) for y in jaxprs.call(closed, given, keys.with_fixed_counters)]
+        results = jaxprs.call(closed, checks.entering(given), keys.with_fixed_counters)
+        return [jnp.squeeze(y) for y in checks.leaving(results)]
 
     def made(self, action: Positions | Slice | Join | Draw, step: Step) -> Array:
         match action:
@@ -255,6 +287,9 @@ def run(
 ) -> list[Array]:
     """The results for one row. `around` are the functions whose rules are running."""
     state = _Run(recipe, operands, around)
-    for step in recipe.steps:
-        state.values.append(state.compute(step))
+    decisive = _decisive_steps(recipe)
+    for i, step in enumerate(recipe.steps):
+        value = state.compute(step)
+        is_too_exact = dtypes.widen_float(step.dtype) != step.dtype and i in decisive
+        state.values.append(value.astype(step.dtype) if is_too_exact else value)
     return [jnp.broadcast_to(state.exact(i), (size,) if size else ()) for i, size in recipe.results]

@@ -13,17 +13,20 @@ from pallas_reduce._src import compat, config, dtypes
 from pallas_reduce._src.accelerate import (
     calls,
     cost,
+    extremes,
     growth,
     idioms,
     inlining,
     kinds,
     slices,
     translation,
+    two_forms,
 )
 from pallas_reduce._src.accelerate.cost import NoGainError, Use
 from pallas_reduce._src.accelerate.flow import Flow, Site, in_order
+from pallas_reduce._src.accelerate.masks import Masks
 from pallas_reduce._src.accelerate.spaces import TooCoarseError, spanned
-from pallas_reduce._src.accelerate.storage import Edges, Storage
+from pallas_reduce._src.accelerate.storage import Edges, Storage, callee
 from pallas_reduce._src.accelerate.translation import MemberMisfitError, Translation
 from pallas_reduce._src.compat import Atom, equations
 from pallas_reduce._src.remarks import Fused, LeftAlone
@@ -40,21 +43,44 @@ _MOST_BYPASSES = 16
 class Rewritten:
     jaxpr: compat.Jaxpr
     has_derivatives: bool
+    has_clusters: bool
+
+
+def _with_masks(edges: Edges, call: compat.Equation, masks: Masks) -> Edges:
+    return dataclasses.replace(edges, masks=tuple(x in masks for x in call.invars))
+
+
+def _batched_as_written(
+    rewritten: compat.Jaxpr, written: compat.Jaxpr, call: compat.Equation
+) -> compat.Jaxpr:
+    """The body of a function with custom rules.
+
+    Under `vmap`, JAX takes the rules' results to have their mapped axes where the body's have them.
+    The rules stay as they are written, so the new body must keep the places of the old one.
+    """
+    if written.effects or written.consts or written.jaxpr.is_high:
+        return written
+    with equations.tracing_like(call, written.in_avals) as make_jaxpr:
+        return make_jaxpr(lambda *xs: two_forms.call(rewritten, written, xs))(*written.in_avals)
 
 
 class _Rewriter:
     def __init__(self, jaxpr: compat.Jaxpr, edges: Edges) -> None:
         self.flow = Flow(jaxpr)
         self.storage = Storage(self.flow, edges)
+        self.masks = Masks(self.flow, edges.masks)
         # The new calls, and the reductions that stay as they are.
         self.settled: set[Site] = set()
         self.members: set[Site] = set()
         self.has_derivatives = False
+        self.has_clusters = False
 
     def results_of(self, rounds: dict[Site, int]) -> list[Var]:
         def is_done_again(site: Site) -> bool:
             y = site.eqn.outvars[0]
             is_cheap = not (rounds[site] or self.storage.is_join(y) or self.storage.is_read(y))
+            if is_cheap and extremes.needs_one_value(self.flow, site, rounds.__contains__):
+                return False
             return is_cheap or kinds.is_transparent(site.eqn)
 
         return growth.results_of(self.flow, rounds, is_done_again)
@@ -68,7 +94,7 @@ class _Rewriter:
         space = seed.spaces[0]
         while True:
             try:
-                return translation.translate(self.flow, space, self.members, results)
+                return translation.translate(self.masks, space, self.members, results)
             except TooCoarseError as error:
                 space = error.finer
 
@@ -150,6 +176,7 @@ class _Rewriter:
         else:
             remark = Fused()
         self.settled.add(self.flow.merge(self.members, equations.with_note(eqn, remark)))
+        self.has_clusters = True
         for i, v in renamed.items():
             for site in bypasses[i]:
                 self.flow.redirect(site, found.operands[i].atom, v)
@@ -184,8 +211,14 @@ class _Rewriter:
 
     def descend(self, site: Site) -> None:
         def rewritten_body(body: compat.Jaxpr) -> compat.Jaxpr:
-            found = rewrite(body, self.storage.edges_of(site, body))
+            edges = self.storage.edges_of(site, body)
+            if body is callee(site.eqn):
+                edges = _with_masks(edges, site.eqn, self.masks)
+            found = rewrite(body, edges)
             self.has_derivatives |= found.has_derivatives
+            self.has_clusters |= found.has_clusters
+            if found.has_clusters and equations.has_python_rules(site.eqn):
+                return _batched_as_written(found.jaxpr, body, site.eqn)
             return found.jaxpr
 
         params = dict(site.eqn.params)
@@ -218,7 +251,7 @@ def rewrite(jaxpr: compat.Jaxpr, edges: Edges) -> Rewritten:
         rewriter.run()
         flow = rewriter.flow
         new = equations.with_equations(jaxpr, flow.equations(), flow.results)
-        known.setdefault(key, Rewritten(new, rewriter.has_derivatives))
+        known.setdefault(key, Rewritten(new, rewriter.has_derivatives, rewriter.has_clusters))
     return known[key]
 
 
@@ -228,7 +261,8 @@ def rewrite_call(jaxpr: compat.Jaxpr) -> Rewritten:
     if [eqn.primitive.name for eqn in eqns] != ["jit"] or equations.is_differentiated(eqns[0]):
         return rewrite(jaxpr, Edges.all(jaxpr, stored=True))
     (eqn,) = eqns
-    body = rewrite(eqn.params["jaxpr"], Edges.all(eqn.params["jaxpr"], stored=True))
+    edges = Edges.all(eqn.params["jaxpr"], stored=True)
+    body = rewrite(eqn.params["jaxpr"], _with_masks(edges, eqn, Masks(Flow(jaxpr))))
     eqn = eqn.replace(params=eqn.params | {"jaxpr": body.jaxpr})
     new = equations.with_equations(jaxpr, [eqn], equations.opened(jaxpr).outvars)
-    return Rewritten(new, body.has_derivatives)
+    return dataclasses.replace(body, jaxpr=new)

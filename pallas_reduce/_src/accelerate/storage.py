@@ -24,16 +24,24 @@ _UNFUSED = frozenset(
     while""".split()
 )
 # XLA inlines these, so what counts is inside.
-_CALLS = frozenset("closed_call custom_jvp_call custom_vjp_call jit remat2 shard_map".split())
+_CALLS = frozenset(
+    "closed_call custom_jvp_call custom_vjp_call jit remat2 shard_map two_forms".split()
+)
 _MOST_STEPS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Edges:
-    """For each argument and result of a jaxpr, whether its caller has it in memory."""
+    """What a jaxpr's caller knows about its arguments and results.
+
+    Attributes:
+      arguments, results: whether the caller has each one in memory.
+      masks: whether each argument was made from bools. It is empty where XLA cannot see that.
+    """
 
     arguments: tuple[bool, ...]
     results: tuple[bool, ...]
+    masks: tuple[bool, ...] = ()
 
     @classmethod
     def all(cls, jaxpr: compat.Jaxpr, *, stored: bool) -> Edges:

@@ -1,19 +1,24 @@
-"""The `accelerate` transformation."""
+"""The `accelerate` transformation: trace a call once, rewrite it, and run what comes of that."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from pallas_reduce._src import compat, config, modules
-from pallas_reduce._src.accelerate import rewrite
+from pallas_reduce._src.accelerate import late_rules, leaks, nnx_state, rewrite
+from pallas_reduce._src.accelerate.references import Reach
 from pallas_reduce._src.backends.catalog import FALLBACK
-from pallas_reduce._src.compat import equations
+from pallas_reduce._src.compat import tracers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,63 +27,144 @@ _WRONG_ORDER = (
     "it is already differentiated, at least in part, and that part is left alone. Differentiate"
     " afterwards: jax.grad(pr.accelerate(fn))."
 )
+_WHERE_IT_BELONGS = (
+    "Put accelerate where jax.jit could stand, around a pure function that returns all that it"
+    " computes: a loss, a Linen module's apply, or a NumPyro model's log density. Pass NNX modules"
+    " as arguments."
+)
+_NEEDS_VALUES = (
+    jax.errors.JAXTypeError,
+    jax.errors.JAXIndexError,
+    jax.errors.UnexpectedTracerError,
+)
+# How JAX, NumPy and Flax speak of the rest: a traced shape, or state of another trace.
+_ABOUT_TRACING = re.compile(r"Tracer|[Tt]raced (array|value)|trace level|Jax transforms and Flax")
 
 
-class _Trace:
-    """A call as a jaxpr. Its arguments are closed over, so they may be anything."""
-
-    def __init__(self, call: modules.StatefulCall) -> None:
-        traces = []
-        self.tree: Any = None
-
-        def arrays() -> list[jax.Array]:
-            traces.append(equations.current_trace())
-            leaves, self.tree = jax.tree.flatten(call.run())
-            self.is_array = [isinstance(y, jax.Array) for y in leaves]
-            self.others = [y for y in leaves if not isinstance(y, jax.Array)]
-            return [y for y in leaves if isinstance(y, jax.Array)]
-
-        self.jaxpr: compat.Jaxpr = jax.make_jaxpr(arrays)()
-        if any(equations.rule_holds_tracer(eqn, *traces) for eqn in self.jaxpr.jaxpr.eqns):
-            raise ValueError("a custom derivative rule closes over a value that it computes")
-
-    def run(self, jaxpr: compat.Jaxpr) -> Any:
-        arrays = iter(jaxpr_as_fun(jaxpr)())
-        others = iter(self.others)
-        return self.tree.unflatten(next(arrays if flag else others) for flag in self.is_array)
+class NotTraceableError(TypeError):
+    """`accelerate` stands around a function that `jax.jit` could not take either."""
 
 
-def _run(warn: Callable[[str], None], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if config.current_backend() == FALLBACK.name:
-        return fn(*args, **kwargs)
-    try:
-        call = modules.StatefulCall(fn, args, kwargs)
-        trace = _Trace(call)
-        found = rewrite.rewrite_call(trace.jaxpr)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-    else:
+class _Call:
+    """One call as a jaxpr. Its arguments are closed over, so they may be anything."""
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.fn = fn
+        self.args = args
+        self.kwargs = kwargs
+        self.loan = nnx_state.Loan([fn, args, kwargs])
+        self.census = tracers.Census()
+        self.trace: tracers.Trace = None
+        # The result is in a list, so that it can be replaced like anything that it holds.
+        self.result: list[Any] = []
+        self.outputs: list[tracers.Tracer] = []
+
+    def _outcome(self) -> Reach:
+        return Reach([self.result, *self.loan.objects])
+
+    def _traced(self) -> list[tracers.Tracer]:
+        self.trace = tracers.current_trace()
+        self.loan.hand_over()
+        with self.census.watching(self.trace):
+            self.result.append(self.fn(*self.args, **self.kwargs))
+        outcome = self._outcome()
+        self.loan.include(outcome)
+        self.outputs = [x for x in outcome.tracers_of(self.trace) if not isinstance(x, jax.Ref)]
+        return list(self.outputs)
+
+    def to_jaxpr(self) -> compat.Jaxpr:
+        try:
+            jaxpr = jax.make_jaxpr(lambda: self._traced())()
+        finally:
+            self.loan.hand_over()
+        return late_rules.with_handovers(jaxpr, self.trace)
+
+    def finish(self, jaxpr: compat.Jaxpr) -> None:
+        """Runs a jaxpr, and puts its results where the function left tracers."""
+        # A constant comes out of a jaxpr as the NumPy array or the number that went in.
+        values = (
+            y if isinstance(y, jax.core.Tracer | jax.Array) else jnp.asarray(y)
+            for y in jaxpr_as_fun(jaxpr)()
+        )
+        self._outcome().replace(dict(zip(map(id, self.outputs), values, strict=True)))
+        self.outputs.clear()
+
+    def left_behind(self) -> str | None:
+        roots = [self.result, self.fn, self.args, self.kwargs]
+        return leaks.left_behind(roots, self.trace, self.census)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    """Runs calls of one accelerated function. It is static data if that function is a pytree."""
+
+    name: str
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined, unused-ignore]
+        if is_jit_disabled or config.current_backend() == FALLBACK.name:
+            return fn(*args, **kwargs)
+        call = _Call(fn, args, kwargs)
+        try:
+            with self._refusing_what_needs_values():
+                call.finish(self._rewritten(call.to_jaxpr()))
+            if leak := call.left_behind():
+                raise self._refusal(f"the function leaves {leak}.")
+        except BaseException:
+            call.loan.undo()
+            raise
+        return call.result.pop()
+
+    def _rewritten(self, jaxpr: compat.Jaxpr) -> compat.Jaxpr:
+        try:
+            found = rewrite.rewrite_call(jaxpr)
+        except Exception as error:
+            self._warn(f"it runs as it is written, since rewriting it failed ({_cause(error)}).")
+            return jaxpr
         if found.has_derivatives:
-            warn(_WRONG_ORDER)
-        result, changes = trace.run(found.jaxpr)
-        call.update(changes)
-        return result
-    # If the fault is the function's own, this raises it as if we were not here.
-    result = fn(*args, **kwargs)
-    warn(f"it runs as it is written, since it cannot be traced and rewritten ({cause}).")
-    return result
+            self._warn(_WRONG_ORDER)
+        return found.jaxpr
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(f"accelerate({self.name}): {message}", stacklevel=5)
+
+    def _refusal(self, fault: str) -> NotTraceableError:
+        return NotTraceableError(f"accelerate({self.name}): {fault} {_WHERE_IT_BELONGS}")
+
+    @contextlib.contextmanager
+    def _refusing_what_needs_values(self) -> Iterator[None]:
+        """Any other error is the function's own, and is raised as it is."""
+        try:
+            yield
+        except NotTraceableError:
+            raise
+        except Exception as error:
+            if isinstance(error, _NEEDS_VALUES) or _ABOUT_TRACING.search(str(error)):
+                raise self._refusal(f"the function cannot be traced ({_cause(error)}).") from error
+            raise
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
-    """`fn`, with each cluster of reductions and their elementwise neighbours as one fused call.
+    """Runs `fn` with each cluster of reductions and their elementwise neighbours as one fused call.
 
-    It takes any function that JAX can run, with any arguments and results, and leaves alone what
-    does not fit or would not gain. Put it inside `jax.grad` and `jax.jit`. Outside `jit`, every
-    call traces `fn` again.
+    It leaves alone what does not fit or would not gain. Put it inside `jax.grad` and `jax.jit`.
+    Outside `jit`, every call traces `fn` again.
 
-    Structure, shapes, dtypes, shardings, effects, random bits and custom derivatives stay as they
-    are. Within a cluster, sums may run in another order, and 16-bit arithmetic runs in float32.
-    Explicit casts still round. `explain` shows what became of each reduction.
+    `fn` must be traceable and pure, as for `jax.jit`, but its arguments and results may be
+    anything, and Flax NNX modules may change their state. If it needs an array's values, or leaves
+    a traced value behind, the call raises TypeError. If `fn` is a pytree, such as an Equinox
+    module, the accelerated function is one too, with the same leaves.
+
+    Only rounding changes: within a cluster, sums may run in another order, and 16-bit arithmetic
+    may run in float32. Structure, shapes, dtypes, shardings, effects, random bits and custom
+    derivatives stay as they are. `explain` shows what became of each reduction.
 
     >>> def loss(x, w):
     ...     return (jax.nn.softmax(x * 0.5) @ w).sum()
@@ -88,17 +174,13 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     """
     if not callable(fn):
         raise TypeError(f"accelerate: fn must be a function, but is a {type(fn).__name__}.")
-    name = getattr(fn, "__name__", type(fn).__name__)
-    said: set[str] = set()
-
-    def warn(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            warnings.warn(f"accelerate({name}): {message}", stacklevel=4)
+    run = _Runner(getattr(fn, "__name__", type(fn).__name__))
+    if not jax.tree_util.all_leaves([fn]):
+        return jax.tree_util.Partial(run, fn)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _run(warn, fn, *args, **kwargs)
+        return run(fn, *args, **kwargs)
 
-    modules.register_wrapper(accelerated, functools.partial(_run, warn), fn)
+    modules.register_wrapper(accelerated, run, fn)
     return accelerated

@@ -17,8 +17,9 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.accelerate import kinds, recipes
+from pallas_reduce._src.accelerate import extremes, kinds, recipes
 from pallas_reduce._src.accelerate.flow import Flow, Site
+from pallas_reduce._src.accelerate.masks import Masks
 from pallas_reduce._src.accelerate.recipes import Action, Recipe, Step
 from pallas_reduce._src.accelerate.spaces import MisfitError, Space, View, spanned
 from pallas_reduce._src.compat import Atom, Equation, equations
@@ -62,9 +63,14 @@ class _Translator:
     """`rules` identify the custom functions whose rules are being translated, outermost first."""
 
     def __init__(
-        self, flow: Flow, space: Space, is_member: Callable[[Site], bool], rules: tuple[object, ...]
+        self,
+        masks: Masks,
+        space: Space,
+        is_member: Callable[[Site], bool],
+        rules: tuple[object, ...],
     ) -> None:
-        self.flow = flow
+        self.flow = masks.flow
+        self.masks = masks
         self.space = space
         self.is_member = is_member
         self.rules = rules
@@ -126,6 +132,8 @@ class _Translator:
         eqn = site.eqn
         if not self.transposes or site.why_unfusable or not kinds.is_elementwise(eqn):
             return False
+        if extremes.needs_one_value(self.flow, site, self.is_member):
+            return False
         is_alike = equations.context_of(eqn) == equations.context_of(self.transposes[-1])
         return is_alike and [kinds.size(x) for x in eqn.invars].count(self.space.size) == 1
 
@@ -155,7 +163,27 @@ class _Translator:
         dtype = eqn.outvars[0].aval.dtype
         if eqn.primitive.name == "convert_element_type":
             return self.emit(recipes.Cast(), args, dtype)
+        if eqn.primitive.name == "mul" and (masked := self.masked(eqn, args, dtype)) is not None:
+            return masked
         return self.emit(recipes.Map(eqn.primitive, tuple(eqn.params.items())), args, dtype)
+
+    def masked(self, eqn: Equation, factors: Sequence[int], dtype: np.dtype) -> int | None:
+        """A product with a mask as XLA computes it, or None if neither factor is a mask."""
+        size = max(map(kinds.size, eqn.invars))
+        for x, mask, other in zip(eqn.invars, factors, reversed(factors), strict=True):
+            if dtypes.is_float(dtype) and kinds.size(x) == size and x in self.masks:
+                zero = self.emit(recipes.Constant(_bytes(0, dtype)), (), dtype)
+                choices = [self.as_bool(mask, zero), zero, other]
+                return self.emit(recipes.Map(lax.select_n_p), choices, dtype)
+        return None
+
+    def as_bool(self, mask: int, zero: int) -> int:
+        steps = list(self.steps)
+        while isinstance(steps[mask].action, recipes.Cast):
+            (mask,) = steps[mask].args
+        if steps[mask].dtype == dtypes.BOOL:
+            return mask
+        return self.emit(recipes.Map(lax.ne_p), [mask, zero], dtypes.BOOL)
 
     def parts(self, eqn: Equation, result: int, view: View) -> int:
         cuts = kinds.cuts_of(eqn)
@@ -226,6 +254,8 @@ class _Translator:
                 kept = dict(zip(batch, view, strict=True))
                 row = self.get(x, self.with_rows(x.aval.shape, axes, kept))
                 factors.append(self.emit(recipes.Cast(), [row], wide))
+            if (masked := self.masked(eqn, factors, wide)) is not None:
+                return self.emit(recipes.Reduce("reduce_sum"), [masked], dtype)
             return self.emit(recipes.Dot(), factors, dtype)
         (x,) = eqn.invars
         axes = sorted(eqn.params["axes"])
@@ -266,7 +296,7 @@ class _Translator:
         seen = [x for x in views if x is not None]
         if len(seen) < len(views):
             raise MisfitError
-        identity = equations.rule_source(eqn), body, view, *seen
+        identity = equations.rule_identity(eqn), body, view, *seen
         action: Action
         if identity in self.rules:
             action = recipes.Recursion(self.rules.index(identity))
@@ -288,7 +318,7 @@ class _Translator:
         flow = Flow(jaxpr)
         results = [Viewed(y, view) for y, view in zip(flow.results, views, strict=True)]
         try:
-            found = _Translator(flow, self.space, lambda _: True, rules).translate(results)
+            found = _Translator(Masks(flow), self.space, lambda _: True, rules).translate(results)
         except MemberMisfitError:
             raise MisfitError from None
         places = {id(v): i for i, v in enumerate(flow.arguments)}
@@ -330,11 +360,13 @@ def _jvp_of(eqn: Equation) -> compat.Jaxpr:
         raise MisfitError from error
 
 
-def translate(flow: Flow, space: Space, members: set[Site], results: Sequence[Atom]) -> Translation:
+def translate(
+    masks: Masks, space: Space, members: set[Site], results: Sequence[Atom]
+) -> Translation:
     """Raises MemberMisfitError with a member that must go, or TooCoarseError."""
     viewed = []
     for y in results:
-        site = flow.producer(y)
+        site = masks.flow.producer(y)
         assert site
         try:
             viewed.append(Viewed(y, space.natural_view(y.aval.shape)))
@@ -342,4 +374,4 @@ def translate(flow: Flow, space: Space, members: set[Site], results: Sequence[At
             raise MemberMisfitError(site) from None
         if y.aval.weak_type:  # A call's results have definite dtypes.
             raise MemberMisfitError(site)
-    return _Translator(flow, space, members.__contains__, ()).translate(viewed)
+    return _Translator(masks, space, members.__contains__, ()).translate(viewed)

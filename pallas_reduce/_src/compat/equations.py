@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +25,6 @@ _LIBRARIES = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
-_MOST_OBJECTS_SEARCHED = 2000
 
 
 def is_jaxpr(value: object) -> bool:
@@ -93,7 +91,7 @@ def location(eqn: Equation) -> str:
     """The innermost line that is the user's own, or else that of a library."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
-        if not frame.file_name.startswith((*_LIBRARIES, "<frozen")):
+        if not is_library(frame.file_name):
             return f"{os.path.basename(frame.file_name)}:{frame.line_num}"
     return os.path.basename(compat.user_line(eqn).rpartition(" (")[0])
 
@@ -121,34 +119,52 @@ def notes(eqn: Equation) -> list[Note]:
     return [x for x in eqn.source_info.name_stack.stack if isinstance(x, Note)]
 
 
-def rule_source(eqn: Equation) -> str:
-    """Where the rule of a `custom_jvp` call is written."""
-    return str(eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info)
+def is_library(file_name: str) -> bool:
+    """Whether a file is part of Python, of an installed package or of this one."""
+    return file_name.startswith((*_LIBRARIES, "<frozen"))
 
 
-def current_trace() -> object:
-    with core.take_current_trace() as trace:
-        return trace
+def has_python_rules(eqn: Equation) -> bool:
+    """Whether its parameters hold Python functions that a later transformation will call."""
+    return eqn.primitive.name.startswith("custom_") or compat.is_high(eqn)
 
 
-def _held_by(value: object) -> list[object]:
-    if isinstance(value, types.FunctionType):
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
-    is_opaque = isinstance(value, type | types.ModuleType | jax.Array) or is_jaxpr(value)
-    return [] if is_opaque or hasattr(type(value), "process_primitive") else gc.get_referents(value)
+# JAX's own layers around the rule of a `custom_jvp`. They only stage it, flatten it or batch it.
+_RULE_WRAPPERS = ("memoized", "jvp_jaxpr_thunk", "lift_jvp.<locals>.jvp")
+_RULE_TRANSFORMS = ("_flatten_jvp", "batch_custom_jvp_subtrace")
 
 
-def rule_holds_tracer(eqn: Equation, trace: object) -> bool:
-    """Whether a custom rule closes over a value of `trace`. The rule runs after that has ended."""
-    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return False
-    pending = [eqn.params.get(name) for name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd")]
-    seen = set(map(id, pending))
+def rule_identity(eqn: Equation) -> Hashable:
+    """Equal for `custom_jvp` calls with the same Python rule and the same `nondiff_argnums` values.
+
+    Whatever it does not recognize counts by its identity, so different rules are never equal. It
+    holds for as long as the equation lives.
+    """
+    found: list[Hashable] = []
+    pending = [eqn.params["jvp_jaxpr_fun"]]
     for value in pending:
-        if isinstance(value, jax.core.Tracer) and getattr(value, "_trace", None) is trace:
-            return True
-        if len(pending) < _MOST_OBJECTS_SEARCHED:
-            new = [x for x in _held_by(value) if id(x) not in seen and gc.is_tracked(x)]
-            seen.update(map(id, new))
-            pending += new
-    return False
+        if hasattr(value, "transforms"):
+            pending.append(value.f)
+            for transform, arguments in value.transforms:
+                if transform.__name__ not in _RULE_TRANSFORMS:
+                    found.append(_setting(arguments))
+        elif _is_rule_wrapper(value):
+            held = (cell.cell_contents for cell in value.__closure__ or ())
+            pending += [x for x in held if hasattr(x, "transforms") or _is_rule_wrapper(x)]
+        else:
+            found.append(id(value))
+    return tuple(found) or id(eqn)
+
+
+def _is_rule_wrapper(value: object) -> bool:
+    is_from_jax = isinstance(value, types.FunctionType) and value.__module__.startswith("jax._src.")
+    return is_from_jax and value.__qualname__.endswith(_RULE_WRAPPERS)  # type: ignore[attr-defined]
+
+
+def _setting(value: Any) -> Hashable:
+    """Numbers, text and tuples of them by their value, and all else by its identity."""
+    if type(value).__name__ == "Unhashable":
+        return _setting(value.val)
+    if type(value) is tuple:
+        return tuple(map(_setting, value))
+    return repr(value) if isinstance(value, int | float | str) else id(value)

@@ -14,9 +14,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import rules
+from pallas_reduce._src.compat.rules import Dim, Mask
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.program import derivatives
+from pallas_reduce._src.program import dependence, derivatives
 from pallas_reduce._src.program.fold import zero_tangent
 from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
@@ -77,15 +79,28 @@ def _row_map_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any)
     return interleave(linear, gradients, [None] * len(operands))
 
 
-def _row_map_batch(
-    axis_data: Any, operands: Sequence[Array], dims: Sequence[Any], **params: Any
-) -> Any:
-    """Adds a dimension where the largest batched operand has it, so that this one is not copied."""
-    call = Call(**params)
-    batched = [(x, d) for x, d in zip(operands, dims, strict=True) if d is not None]
-    if not batched:
-        return row_map(call, operands), [None] * len(call.summed)
-    new = max(batched, key=lambda pair: sum(size != 1 for size in pair[0].shape))[1]
+def _early_results(
+    call: Call, operands: Sequence[Array], is_late: Mask
+) -> tuple[list[Array], Call, list[Array]]:
+    """Computes the results that need none of the `is_late` operands.
+
+    Returns them, the call that gives the other results, and the statistics which that call takes
+    after the operands.
+    """
+    parts = dependence.split(call.program, is_late)
+    summed = tuple(those_where(negate(parts.late_results), call.summed))
+    statistics = ((),) * (len(parts.early.closed.out_avals) - len(summed))
+    given = those_where(parts.early_operands, operands)
+    results = row_map(call, given, program=parts.early, summed=summed + statistics)
+    late_summed = tuple(those_where(parts.late_results, call.summed))
+    late = dataclasses.replace(call, program=parts.late, summed=late_summed)
+    return results[: len(summed)], late, results[len(summed) :]
+
+
+def _mapped(
+    call: Call, operands: Sequence[Array], dims: Sequence[Dim], axis_data: Any, new: int
+) -> list[Array]:
+    """The call with one more dimension, at `new`."""
 
     def shifted(old: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(d + 1 if d >= new else d for d in old)
@@ -96,8 +111,38 @@ def _row_map_batch(
     ]
     space = compat.insert_mapped_axis(call.space, new, axis_data)
     summed = tuple(map(shifted, call.summed))
-    results = row_map(call, operands, axes=shifted(call.axes), space=space, summed=summed)
-    return results, [new] * len(results)
+    return row_map(call, operands, axes=shifted(call.axes), space=space, summed=summed)
+
+
+def _row_map_batch(
+    axis_data: Any, operands: Sequence[Array], dims: Sequence[Dim], **params: Any
+) -> Any:
+    """Adds a dimension where the largest mapped operand has it, so that this one is not copied.
+
+    As in JAX's own operations, a result that depends on no mapped operand is not mapped.
+    """
+    call = Call(**params)
+    batched = [(x, d) for x, d in zip(operands, dims, strict=True) if d is not None]
+    if not batched:
+        return row_map(call, operands), [None] * len(call.summed)
+    new = max(batched, key=lambda pair: sum(size != 1 for size in pair[0].shape))[1]
+    is_mapped = tuple(d is not None for d in dims)
+    mapped_results = dependence.late_results(call.program, is_mapped)
+    unmapped: list[Array] = []
+    if not all(mapped_results):
+        unmapped, call, statistics = _early_results(call, operands, is_mapped)
+        operands = [*operands, *statistics]
+        dims = [*dims, *[None] * len(statistics)]
+    results = interleave(mapped_results, _mapped(call, operands, dims, axis_data, new), unmapped)
+    return results, [new if flag else None for flag in mapped_results]
+
+
+def _bind_apart(is_unknown: Mask, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
+    """For a call that gives both values and tangents, as one inside a custom rule may."""
+    call = Call(**params)
+    known, late, statistics = _early_results(call, operands, is_unknown)
+    unknown = row_map(late, [*operands, *statistics])
+    return interleave(dependence.late_results(call.program, is_unknown), unknown, known)
 
 
 def _row_map_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], compat.Equation]:
@@ -119,6 +164,12 @@ ad.primitive_jvps[row_map_p] = _row_map_jvp
 ad.primitive_transposes[row_map_p] = _row_map_transpose
 batching.fancy_primitive_batchers[row_map_p] = _row_map_batch
 compat.register_dce(row_map_p, _row_map_dce)
+rules.register_partial_eval(
+    row_map_p,
+    unknown_results=lambda unknown, params: dependence.late_results(params["program"], unknown),
+    bind_apart=_bind_apart,
+    only_results=_row_map_dce,
+)
 compat.register_nan_check(row_map_p, lambda params: params["program"].name)
 mlir.register_lowering(row_map_p, functools.partial(lowering.lower, None))
 for _platform in ("cpu", "cuda", "rocm"):

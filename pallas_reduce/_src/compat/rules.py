@@ -1,0 +1,108 @@
+"""The undocumented tables in which a primitive's rules stand, beyond those of AD and lowering."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.ad_checkpoint
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from pallas_reduce._src.compat import Equation, Jaxpr
+
+Mask = tuple[bool, ...]
+# Where an array has the axis of a `vmap`, or None if it is not mapped.
+Dim = int | None
+
+
+def batched(jaxpr: Jaxpr, axis_data: Any, dims: Sequence[Dim]) -> tuple[Jaxpr, Sequence[Dim]]:
+    """The jaxpr under `vmap`, and where its results come to have the mapped axis."""
+    from jax._src.interpreters.batching import batch_jaxpr2
+
+    return batch_jaxpr2(jaxpr, axis_data, tuple(dims))
+
+
+def batched_to(jaxpr: Jaxpr, axis_data: Any, dims: Sequence[Dim], wanted: Sequence[Dim]) -> Jaxpr:
+    """The jaxpr under `vmap`, with its results' mapped axes in the wanted places."""
+    from jax._src.interpreters.batching import batch_jaxpr_axes
+
+    return batch_jaxpr_axes(jaxpr, axis_data, tuple(dims), tuple(wanted))[0]
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    """Up to jax 0.10, a jaxpr must be wrapped before it can be called."""
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
+
+
+def pruned(jaxpr: Jaxpr, used: Sequence[bool], kept: Sequence[bool] = ()) -> tuple[Jaxpr, Mask]:
+    """A jaxpr with only the `used` results, and which arguments it takes: `kept` ones too.
+
+    It must have no constants.
+    """
+    new, needed = partial_eval.dce_jaxpr(jaxpr.jaxpr, list(used), instantiate=list(kept) or False)
+    return closed(new), tuple(needed)
+
+
+def register_partial_eval(
+    primitive: core.Primitive,
+    *,
+    unknown_results: Callable[[Mask, dict[str, Any]], Mask],
+    bind_apart: Callable[[Mask, Sequence[Any], dict[str, Any]], Sequence[Any]],
+    only_results: Callable[[list[bool], Equation], tuple[list[bool], Equation]],
+) -> None:
+    """Lets JAX separate a call's values from its tangents, as reverse mode must.
+
+    Without these rules, one unknown operand makes all results unknown.
+
+    Args:
+      unknown_results: says which results depend on the unknown operands.
+      bind_apart: computes all results, the others without the unknown operands.
+      only_results: the rule for dead code.
+    """
+
+    def while_tracing(trace: Any, *tracers: Any, **params: Any) -> Any:
+        is_unknown = tuple(not x.is_known() for x in tracers)
+        if not any(is_unknown) or all(is_unknown) or all(unknown_results(is_unknown, params)):
+            return trace.default_process_primitive(primitive, tracers, params)
+        with core.set_current_trace(trace):
+            return bind_apart(is_unknown, tracers, params)
+
+    def inside_remat(policy: Any, is_unknown: Mask, is_at_hand: Mask, eqn: Equation) -> Any:
+        """Returns the forward and the backward pass's equations, and what JAX asks about them."""
+        count = len(eqn.outvars)
+        pairs = zip(eqn.invars, is_at_hand, strict=True)
+        residuals = [x for x, at_hand in pairs if isinstance(x, core.Var) and not at_hand]
+        if any(is_unknown):
+            unknown = unknown_results(tuple(is_unknown), eqn.params)
+            known_part = only_results([not flag for flag in unknown], eqn)[1]
+            return known_part, eqn, list(unknown), [True] * count, residuals
+        verdict = policy(primitive, *(x.aval for x in eqn.invars), **eqn.params)
+        if verdict is True or verdict is jax.ad_checkpoint.Saveable:
+            return eqn, None, [False] * count, [False] * count, []
+        return eqn, eqn, [False] * count, [True] * count, residuals
+
+    getattr(partial_eval, "custom_partial_eval_rules", {})[primitive] = while_tracing
+    getattr(partial_eval, "partial_eval_jaxpr_custom_rules", {})[primitive] = inside_remat
+
+
+def register_checks(primitive: core.Primitive, stand_in: Callable[..., object]) -> None:
+    """Has checkify look at `stand_in(*operands, **params)` before the primitive itself."""
+    try:
+        from jax._src.checkify import Error, checkify_jaxpr, default_checkify_rule, error_checks
+    except ImportError:
+        return
+    own_rule = error_checks.get(primitive, functools.partial(default_checkify_rule, primitive))
+
+    def check(*args: Any, **params: Any) -> Any:
+        # From jax 0.11 on, a context comes before the error.
+        start = next(i for i, x in enumerate(args) if isinstance(x, Error))
+        context = args[:start]
+        error, enabled, *operands = args[start:]
+        jaxpr = jax.make_jaxpr(lambda: stand_in(*operands, **params))()
+        error, _ = checkify_jaxpr(*context, jaxpr, enabled, error)  # type: ignore[call-arg, unused-ignore]
+        return own_rule(*context, error, enabled, *operands, **params)
+
+    error_checks[primitive] = check
