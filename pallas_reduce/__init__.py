@@ -1,6 +1,7 @@
 """Fused reductions for JAX: each byte crosses memory once, forward and backward."""
 
 from pallas_reduce._src.accelerate.transform import accelerate
+from pallas_reduce._src.compare.run import compare
 from pallas_reduce._src.config import register_kernels, use_backend
 from pallas_reduce._src.explain import explain
 from pallas_reduce._src.fuse import fuse
@@ -36,6 +37,7 @@ __all__ = [
     "argmax",
     "argmin",
     "center",
+    "compare",
     "cross_entropy",
     "entropy",
     "explain",

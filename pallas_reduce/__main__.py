@@ -1,13 +1,12 @@
-"""The command line: `check` tests this device against float64, and `tune` times plans on it."""
+"""The command line: `check` tests this device's results, and `tune` times plans on it."""
 
 from __future__ import annotations
 
 import argparse
 import math
-import os
 import platform
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +15,8 @@ import numpy as np
 
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import OPS, Case, standard_cases
+from pallas_reduce._src.check.programs import WholeProgram, whole_programs
+from pallas_reduce._src.compare import device_memory
 from pallas_reduce._src.plan import tuning_files
 
 __all__: list[str] = []
@@ -26,36 +27,43 @@ _BYTES_PER_VALUE = 16
 _MOST_AXES = 32
 
 
-def _check(cases: Iterable[Case]) -> int:
+def _judge_case(case: Case) -> tuple[float, str]:
+    """Returns the error as a multiple of its bound, and how the case ran."""
+    records = pr.explain(case.compute, *case.arguments)
+    ran = ", ".join(f"{r.backend} {r.schedule or ''}".strip() for r in records)
+    return case.excess(jax.jit(case.compute)(*case.arguments)), ran
+
+
+def _judge_program(program: WholeProgram) -> tuple[float, str]:
+    found = program.compare(is_large=jax.default_backend() != "cpu")
+    return program.excess(found), f"{found.kernels} kernels, {found.speedup or math.nan:.2f}x"
+
+
+def _passes(subject: Any, judge: Callable[[Any], tuple[float, str]]) -> bool:
+    """Prints one line of the report."""
+    try:
+        excess, ran = judge(subject)
+        outcome = f"{ran:32}{excess:.2f}{'' if excess <= 1 else '  MISMATCH'}"
+    except Exception as error:  # One broken case must not hide the others.
+        excess = np.inf
+        outcome = f"FAILED: {type(error).__name__}: {error}"
+    print(f"{subject!s:52}{outcome}", flush=True)
+    return excess <= 1
+
+
+def _check(cases: Iterable[Case], programs: Iterable[WholeProgram]) -> int:
     device = jax.devices()[0]
     print(
         f"pallas_reduce {pr.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__},"
         f" numpy {np.__version__}, Python {platform.python_version()}\n"
         f"device: {device.device_kind} ({device.platform})\n\n"
-        f"{'case':52}{'forward, backward':32}error / bound"
+        f"{'operation, against float64':52}{'forward, backward':32}error / bound"
     )
-    verdicts = []
-    for case in cases:
-        try:
-            records = pr.explain(case.compute, *case.arguments)
-            ran = ", ".join(f"{r.backend} {r.schedule or ''}".strip() for r in records)
-            excess = case.excess(jax.jit(case.compute)(*case.arguments))
-            outcome = f"{ran:32}{excess:.2f}{'  MISMATCH' if excess > 1 else ''}"
-        except Exception as error:  # One broken case must not hide the others.
-            excess = np.inf
-            outcome = f"FAILED: {type(error).__name__}: {error}"
-        verdicts.append(excess <= 1)
-        print(f"{case!s:52}{outcome}", flush=True)
+    verdicts = [_passes(case, _judge_case) for case in cases]
+    print(f"\n{'whole program, against plain JAX':52}{'speed-up':32}error / bound")
+    verdicts += [_passes(program, _judge_program) for program in programs]
     print(f"\n{sum(verdicts)} of {len(verdicts)} cases are within their bounds.")
     return 0 if all(verdicts) else 1
-
-
-def _memory_bytes() -> int:
-    """What the default device has in all."""
-    reported = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    if reported or not hasattr(os, "sysconf"):
-        return reported or sys.maxsize
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _check_shape(shape: tuple[int, ...], args: argparse.Namespace) -> None:
@@ -64,7 +72,7 @@ def _check_shape(shape: tuple[int, ...], args: argparse.Namespace) -> None:
         raise ValueError(f"--axis {args.axis} is out of bounds for the shape {name}")
     if "gemv" in args.ops and len(shape) != 2:
         raise ValueError(f"gemv needs the shape of a matrix, such as 4096x1024, but got {name}")
-    most = _memory_bytes() // _BYTES_PER_VALUE
+    most = device_memory.total_bytes() // _BYTES_PER_VALUE
     if math.prod(shape) > most:
         raise ValueError(
             f"the shape {name} is too large: this device has memory to tune {most:,} values."
@@ -111,7 +119,7 @@ def _shape(text: str) -> tuple[int, ...]:
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pallas_reduce")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="run every operation and schedule against float64")
+    commands.add_parser("check", help="test every operation, and some whole programs")
     tune = commands.add_parser("tune", help="time the plans for given shapes, and save the winners")
     tune.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE", help="such as 4096x1024")
     tune.add_argument("--ops", nargs="+", choices=list(OPS), default=_USUAL_OPS, metavar="OP")
@@ -121,7 +129,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     tune.add_argument("--path", help="the file to add to")
     args = parser.parse_args(argv)
     if args.command == "check":
-        return _check(standard_cases())
+        return _check(standard_cases(), whole_programs())
     try:
         return _tune(args)
     except (ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 import pallas_reduce as pr
 from pallas_reduce import equinox, flax
+from pallas_reduce._src.compare.report import Comparison, Difference, Measurement
 from pallas_reduce._src.explain import LeftAlone, Record
 
 TASKS = {
@@ -21,7 +22,7 @@ TASKS = {
     "Decoding and routing": "gemv sample mask_logits top_k",
     "Quantization and groups": "quantize group_sum group_max",
     "Reductions": "sum prod mean var std max min argmax argmin all any",
-    "Seeing and choosing what runs": "explain use_backend tune register_kernels",
+    "Seeing and choosing what runs": "compare explain use_backend tune register_kernels",
 }
 
 
@@ -67,6 +68,8 @@ def text() -> str:
         raise ValueError(f"Give {sorted(unlisted)} a place in TASKS.")
     head = "# API reference\n\n`make docs` builds this page from the docstrings.\n"
     records = f"### The records of explain\n\n{_prose(Record)}\n{_prose(LeftAlone)}"
+    compared = "\n".join(map(_prose, (Comparison, Difference, Measurement)))
+    records += f"\n### The records of compare\n\n{compared}"
     layers = map(_layers, (flax, flax.linen, equinox))
     return "\n".join([head, _index(), *map(_task, TASKS), records, *layers])
 

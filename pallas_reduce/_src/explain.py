@@ -76,7 +76,8 @@ class LeftAlone:
     reason: str
 
 
-def _table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Lines of text with their columns aligned."""
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -95,13 +96,13 @@ class Explanation(tuple[Record, ...]):
             rows.append([r.name, r.shape, r.backend, r.schedule or "-", r.passes or "-", why])
             more = [f"then {launch}" for launch in later] + ([r.advice] if r.advice else [])
             rows += [[""] * 5 + [line] for line in more]
-        return _table(rows)
+        return table(rows)
 
     def __repr__(self) -> str:
         tables = [self._calls() if self else "No pallas_reduce calls."]
         if self.left_alone:
             rows = [(x.name, x.reason) for x in self.left_alone]
-            tables.append(_table([("left alone by accelerate", "why"), *rows]))
+            tables.append(table([("left alone by accelerate", "why"), *rows]))
         return "\n\n".join(tables)
 
 
@@ -181,7 +182,9 @@ def _up_to_the_cluster(path: Path) -> Path:
     return ()
 
 
-def _records(step: step_tracing.Step, target: Target) -> Iterator[Record]:
+def records_of(step: step_tracing.Step, target: Target | None = None) -> Iterator[Record]:
+    """One for each call of a step. The default target is the default device."""
+    target = target or _target(None)
     tips: dict[int, collections.deque[str | None]] = collections.defaultdict(collections.deque)
     for eqn, tip in advice.for_each_call(step.jaxpr):
         tips[id(eqn)].append(tip)
@@ -238,6 +241,6 @@ def explain(
     """
     where = _target(target)
     step = step_tracing.trace(fn, args, kwargs)
-    explanation = Explanation(_records(step, where))
+    explanation = Explanation(records_of(step, where))
     explanation.left_alone = tuple(_left_alone(step_tracing.walk(step.jaxpr)))
     return explanation

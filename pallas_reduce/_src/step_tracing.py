@@ -1,8 +1,10 @@
-"""Tracing any step that a user can call, to find the equations that `explain` reports."""
+"""Tracing any step that a user can call, for `explain` and `compare`."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,17 +14,31 @@ from jax.extend.core import jaxprs_in_params
 
 from pallas_reduce._src import compat, modules
 from pallas_reduce._src.compat import equations
+from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
-_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, jax.Ref, np.ndarray, jax.ShapeDtypeStruct)
 _NUMBERS = (np.generic, bool, int, float, complex)
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A jaxpr with no dead code, and how many devices it runs on."""
+    """A call as a function of arrays.
 
-    jaxpr: compat.Jaxpr
+    Attributes:
+      whole: maps the `arguments` to the call's results, and to the state that it changes.
+      names: for each of those, its place in the result or among the call's arguments.
+      devices: how many it runs on.
+    """
+
+    whole: compat.Jaxpr
+    arguments: list[Any]
+    names: list[str]
     devices: int
+
+    @functools.cached_property
+    def jaxpr(self) -> compat.Jaxpr:
+        """The same with no dead code."""
+        return compat.without_dead_code(self.whole)
 
 
 def walk(
@@ -43,38 +59,60 @@ def _devices_named_by(value: object) -> int:
     return value.size if isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh) else 1
 
 
-def _make_jaxpr(leaves: Sequence[Any], tree: Any, is_traced: Sequence[bool]) -> compat.Jaxpr:
-    def step(*traced: Any) -> list[Any]:
-        given = iter(traced)
-        pairs = zip(leaves, is_traced, strict=True)
-        call = fn, args, kwargs = tree.unflatten(next(given) if flag else x for x, flag in pairs)
-        # What a module keeps of the call is a result too.
-        found = jax.tree.leaves((fn(*args, **kwargs), call))
-        return [y for y in found if isinstance(y, jax.Array)]
+def _is_ref(x: object) -> bool:
+    return isinstance(x, jax.Ref)
 
-    return jax.make_jaxpr(step)(*(x for x, flag in zip(leaves, is_traced, strict=True) if flag))
+
+def _value_of(x: Any) -> Any:
+    return x[...] if _is_ref(x) else x
+
+
+def _named_leaves(name: str, tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {name + jax.tree_util.keystr(path): x for path, x in leaves}
+
+
+def _state(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    return _named_leaves("step", fn) | _named_leaves("args", args) | _named_leaves("kwargs", kwargs)
+
+
+def _traced(leaves: Sequence[Any], tree: Any, is_traced: Sequence[bool]) -> Step:
+    names: list[str] = []
+
+    def step(*traced: Any) -> list[Any]:
+        pairs = zip(leaves, interleave(is_traced, traced, leaves_left), strict=True)
+        call = tree.unflatten(jax.new_ref(x) if _is_ref(leaf) else x for leaf, x in pairs)
+        fn, args, kwargs = call
+        before = _state(*call)
+        found = _named_leaves("result", fn(*args, **kwargs))
+        # What a module or a ref keeps of the call is a result too.
+        for name, x in _state(*call).items():
+            if _is_ref(x) or x is not before.get(name):
+                found[name] = _value_of(x)
+        names.extend(name for name, y in found.items() if isinstance(y, jax.Array))
+        return [found[name] for name in names]
+
+    leaves_left = those_where(negate(is_traced), leaves)
+    arguments = list(map(_value_of, those_where(is_traced, leaves)))
+    closed = jax.make_jaxpr(step)(*arguments)
+    arrays = [*leaves, *equations.constants(closed).values()]
+    named = [getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax.core.Tracer)]
+    named += [value for *_, eqn in walk(closed.jaxpr) for value in eqn.params.values()]
+    return Step(closed, arguments, names, _devices_named_by(tuple(named)))
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
-    """Modules are copied, so the caller's do not change."""
-    fn = modules.as_pytree(fn)
+    """Traces a call. Modules and refs are copied, so the caller's do not change."""
+    fn = modules.as_pytree(compat.without_compiler_options(fn)[0])
     leaves, tree = jax.tree.flatten((fn, args, kwargs))
     is_array = [isinstance(x, _ARRAYS) or hasattr(x, "__jax_array__") for x in leaves]
     # As `jit` would, first take the numbers among the arguments for arrays.
     first = len(jax.tree.leaves(fn))
     is_number = [i >= first and isinstance(x, _NUMBERS) for i, x in enumerate(leaves)]
-    closed = None
     if any(is_number):
-        try:
-            closed = _make_jaxpr(
-                leaves, tree, [a or n for a, n in zip(is_array, is_number, strict=True)]
-            )
-        except Exception:  # One of them is static. Any other fault comes up again below.
-            closed = None
-    if closed is None:
-        closed = _make_jaxpr(leaves, tree, is_array)
-
-    arrays = [*leaves, *equations.constants(closed).values()]
-    named = [getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax.core.Tracer)]
-    named += [value for *_, eqn in walk(closed.jaxpr) for value in eqn.params.values()]
-    return Step(compat.without_dead_code(closed), _devices_named_by(tuple(named)))
+        # If one of them is static, this fails. Any other fault comes up again below.
+        with contextlib.suppress(Exception):
+            return _traced(leaves, tree, [a or n for a, n in zip(is_array, is_number, strict=True)])
+    return _traced(leaves, tree, is_array)

@@ -71,6 +71,7 @@ class ServingTest(parameterized.TestCase):
             mock.patch.object(
                 command_line, "standard_cases", lambda: [cases.Case("softmax", (3, 9))]
             ),
+            mock.patch.object(command_line, "whole_programs", list),
             contextlib.redirect_stdout(io.StringIO()) as output,
         ):
             self.assertEqual(command_line._main(["check"]), status)

@@ -74,8 +74,8 @@ class ChecksTest(WithAFolder):
         self.assertGreater(check.excess(0, wrong), 1)
 
     def test_rehearsal(self):
-        only = r"\[200, 128\]|CUDA graph"
-        chosen = "programs", "emulator"
+        only = r"\[200, 128\]|CUDA graph|overlapping"
+        chosen = "programs", "emulator", "steps"
         python(
             "-m",
             "tools.hardware",
@@ -88,7 +88,9 @@ class ChecksTest(WithAFolder):
         )
         report = (self.folder / "hardware.txt").read_text()
         self.assertIn("100.00% of the values have the card's bits", report)
-        self.assertIn("schedules: passed\nprograms: passed\nemulator: passed\n", report)
+        self.assertIn(
+            "schedules: passed\nprograms: passed\nemulator: passed\nsteps: passed", report
+        )
 
 
 class SupervisorTest(WithAFolder):

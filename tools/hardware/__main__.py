@@ -20,6 +20,8 @@ from tools.hardware import log, supervisor
 _TOOLS = ("memcheck", "racecheck")
 # These hold the results that the emulator is compared with.
 _BEFORE_THE_EMULATOR = ("schedules", "loops", "clusters", "quantized")
+# The last group is timed, so it waits until it has the card to itself.
+_TIMED = "steps"
 
 
 def _parse(groups: list[str]) -> argparse.Namespace:
@@ -104,6 +106,8 @@ def _run_all(jobs: dict[str, supervisor.Job], report: _Report, args: argparse.Na
             return log.write(jobs[group].path, supervisor.PROCESS, log.SKIPPED, reason)
         if group == "emulator":
             concurrent.futures.wait(futures[name] for name in _BEFORE_THE_EMULATOR if name in jobs)
+        if group == _TIMED:
+            concurrent.futures.wait(futures[name] for name in jobs if name != _TIMED)
         supervisor.run(jobs[group], args.patience, lambda: deadline)
 
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:

@@ -15,6 +15,7 @@ from jax import Array, lax
 import pallas_reduce as pr
 from pallas_reduce._src.check.cases import Case, standard_cases
 from pallas_reduce._src.check.oracle import Expected
+from pallas_reduce._src.check.programs import WholeProgram, whole_programs
 
 # An argument's dtype, and then its shape.
 Described = tuple[str, *tuple[int, ...]]
@@ -245,7 +246,7 @@ _TRITON = [Case("layer_norm", (1100, 768), "bfloat16"), *_SCHEDULES[2:], _LOOPS[
 
 
 @functools.cache
-def groups() -> dict[str, list[Check]]:
+def groups() -> dict[str, list[Check] | list[WholeProgram]]:
     schedules = [of_case(case, backward=False) for case in _SCHEDULES]
     loops = list(map(of_case, _LOOPS))
     clusters = list(map(of_case, _CLUSTERS))
@@ -265,4 +266,5 @@ def groups() -> dict[str, list[Check]]:
         "memcheck": sample,
         "racecheck": sample,
         "emulator": sample,
+        "steps": whole_programs(),
     }

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,6 +21,10 @@ import pallas_reduce as pr
 from pallas_reduce._src.backends import catalog
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.check.oracle import Expected
+from pallas_reduce._src.check.programs import WholeProgram
+from pallas_reduce._src.plan.hardware import GPUS
+from pallas_reduce._src.plan.target import Target
+from pallas_reduce._src.primitive import lowering
 from tools.hardware import log
 from tools.hardware.checks import Check, groups
 
@@ -48,6 +53,17 @@ class Card:
     def dump(self, check: Check, folder: str) -> None:
         self.lower(check).compile({"xla_dump_to": folder})
 
+    def compare(self, program: WholeProgram) -> tuple[float, str]:
+        """Returns the worst error as a multiple of its bound, and a note with the times."""
+        with pr.use_backend(self.backend):
+            found = program.compare(is_large=True)
+        excess = program.excess(found)
+        ours, plain = (
+            f"{(x.seconds or np.nan) * 1e3:.3f} ms in {(x.temporary_bytes or 0) / 2**20:.0f} MiB"
+            for x in (found.ours, found.plain)
+        )
+        return excess, f"{excess:.2f} of the bound; {ours}, and plain JAX {plain}"
+
 
 class Emulator(Card):
     """Compiles for an H100, and runs the PTX on the CPU."""
@@ -68,6 +84,20 @@ class Emulator(Card):
 
         with pr.use_backend(self.backend):
             offline.compile_for(check.fn, *check.draw(0), compiler_options={"xla_dump_to": folder})
+
+    def compare(self, program: WholeProgram) -> tuple[float, str]:
+        """On small arrays, and with no times: they would be the emulator's."""
+        from tools.ptx import harness
+
+        h100 = Target("cuda", "h100", GPUS["h100"])
+        with (
+            harness.emulated(backend=self.backend) as runs,
+            mock.patch.object(lowering, "target_on", lambda *_: h100),
+        ):
+            excess = program.excess(program.compare(is_large=False))
+        if not runs:
+            raise AssertionError("the program has no emulated kernel")
+        return excess, f"{excess:.2f} of the bound"
 
 
 def _kernels_in_a_graph(device: Card, check: Check) -> int:
@@ -128,6 +158,18 @@ def _under_a_tool(
 _JUDGES = {"emulator": _against_the_card, "memcheck": _under_a_tool, "racecheck": _under_a_tool}
 
 
+def _judge(
+    device: Card,
+    check: Check | WholeProgram,
+    early: concurrent.futures.Future[jax.stages.Compiled] | None,
+    args: argparse.Namespace,
+) -> tuple[float, str]:
+    if isinstance(check, WholeProgram):
+        return device.compare(check)
+    executable = early.result() if early else device.compile(device.lower(check))
+    return _JUDGES.get(args.group, _against_float64)(device, check, executable, args)
+
+
 def _compile_all(
     device: Card, checks: Sequence[Check]
 ) -> dict[str, concurrent.futures.Future[jax.stages.Compiled]]:
@@ -173,13 +215,12 @@ def main() -> int:
     checks = [
         c for c in groups()[args.group] if re.search(args.only, c.name) and c.name not in done
     ]
-    compiled = {} if args.one_by_one else _compile_all(device, checks)
+    kernels = [check for check in checks if isinstance(check, Check)]
+    compiled = {} if args.one_by_one else _compile_all(device, kernels)
     for check in checks:
         log.write(path, check.name, log.STARTED)
         try:
-            early = compiled.get(check.name)
-            executable = early.result() if early else device.compile(device.lower(check))
-            worst, note = _JUDGES.get(args.group, _against_float64)(device, check, executable, args)
+            worst, note = _judge(device, check, compiled.get(check.name), args)
         except Exception as error:
             log.write(path, check.name, log.FAILED, f"{type(error).__name__}: {error}"[:1500])
             if isinstance(error, jax.errors.JaxRuntimeError):

@@ -254,6 +254,18 @@ def as_one_operation(fn: Function, name: str) -> Function:
     return fn
 
 
+def without_compiler_options(fn: Function) -> tuple[Function, dict[str, Any]]:
+    """A jitted function without its `compiler_options`, which keep it from being traced."""
+    settings: Any = getattr(fn, "_jit_info", None)
+    options = dict(getattr(settings, "compiler_options_kvs", ()))
+    if not options:
+        return fn, {}
+    from jax._src.pjit import _cpp_pjit
+
+    original = fn.__wrapped__  # type: ignore[attr-defined]
+    return _cpp_pjit(original, settings._replace(compiler_options_kvs=())), options
+
+
 def register_nan_check(primitive: core.Primitive, name_of: Callable[[Any], str]) -> None:
     """Lets checkify look for NaN in a primitive's results, and report `name_of(params)`."""
     try:

@@ -1,0 +1,1 @@
+"""Running a step with kernels and without, to see whether it is right and whether it gains."""
