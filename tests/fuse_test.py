@@ -174,6 +174,15 @@ class FuseTest(parameterized.TestCase):
         self.assertEqual(got.dtype, jnp.float32)
         assert_close(got, f64(values) * f64(scales))
 
+    def test_dequantizing_inside_is_refused_until_the_scales_are_cast(self):
+        def round_trip(x, widen):
+            values, scales = pr.quantize(x, "int8", scale_dtype="float8_e8m0fnu")
+            return values * widen(scales)
+
+        with self.assertRaisesRegex(NotImplementedError, r"no sign.*scales\.astype"):
+            pr.fuse(lambda x: round_trip(x, lambda s: s))(X)
+        assert_close(pr.fuse(lambda x: round_trip(x, jnp.float32))(X), X, atol=2**-5)
+
     def test_only_a_cast_gives_8_bits(self):
         def unasked(q):
             return q, q * 2, q.sum(), q.mean(), jnp.var(q), pr.softmax(q), pr.rms_norm(q)

@@ -12,6 +12,8 @@ from jax import Array
 
 from pallas_reduce._src import compat, dtypes, labels
 from pallas_reduce._src.arguments import Operand
+from pallas_reduce._src.compat.casts import is_users_cast
+from pallas_reduce._src.ir import float8
 from pallas_reduce._src.program import (
     forms,
     interning,
@@ -19,6 +21,7 @@ from pallas_reduce._src.program import (
     key_reuse,
     keys,
     planes,
+    refusals,
     to_graph,
     tracing,
 )
@@ -40,6 +43,17 @@ class Traced:
     program: Program
     operands: list[Any]
     results: jax.tree_util.PyTreeDef
+
+
+def _refuse_promotion_to_scales(name: str, nested: compat.Jaxpr) -> None:
+    """JAX promotes `values * scales` to the dtype of e8m0 scales, which has no sign and no zero."""
+    for eqn in nested.jaxpr.eqns:
+        is_cast = eqn.primitive.name == "convert_element_type"
+        if not is_cast or eqn.params["new_dtype"] != float8.E8M0 or is_users_cast(eqn):
+            continue
+        if tracing.is_quantized(nested, eqn.invars[0]):
+            reason = f"promotes quantized values to {float8.E8M0}, which has no sign"
+            raise refusals.refusal(name, eqn, reason, "Write values * scales.astype(jnp.float32).")
 
 
 def _flat(
@@ -65,6 +79,7 @@ def _flat(
         return jax.tree.leaves(finish(trees[0].unflatten(map(jnp.asarray, leaves)), quantized))
 
     nested = tracing.trace_within_limit(of_leaves, seen, name)
+    _refuse_promotion_to_scales(name, nested)
     nested, operands = key_reuse.with_uses_shown(nested, operands)
     nested = planes.as_rows(nested)
     closed = tracing.inline(nested, name, length, with_rules=True, with_keys=True, finish=finished)
