@@ -397,6 +397,24 @@ class ExpertTest(parameterized.TestCase):
         with on("llvm"):
             assert_close(vjp(fn, *args), vjp(plain, *args), atol=1e-4)
 
+    @parameterized.parameters(None, 1)
+    def test_an_epilogue_may_close_over_each_devices_own_value(self, index):
+        w, x, slopes = normal(0, 2, 8, 4), normal(1, 4), normal(2, 4)
+
+        def share(w, x, slope):
+            epilogue = lambda y: y * jnp.exp(slope[0])  # noqa: E731
+            return pr.gemv(w[1] if index is None else w, x, index=index, epilogue=epilogue)
+
+        def plain(w, x, slopes):
+            return w[1] @ x * jnp.exp(slopes).repeat(2)
+
+        specs = jax.P(None, "d"), jax.P(), jax.P("d")
+        mesh = mesh_of(AxisType.Auto, shape=(4,))
+        ours = jax.shard_map(share, mesh=mesh, in_specs=specs, out_specs=jax.P("d"))
+        args = normal(3, 8), w, x, slopes
+        with on("llvm"):
+            assert_close(vjp(ours, *args), vjp(plain, *args), atol=1e-5)
+
     def test_only_the_chosen_experts_are_read(self):
         w, x, index = (
             weights("int8", 8 * 16, 512).reshape(8, 16, 512),

@@ -178,7 +178,10 @@ def _inliner(with_rules: bool) -> jaxprs.Apply:
 def trace(fn: Callable[..., Any], avals: Sequence[compat.Aval]) -> compat.Jaxpr:
     """Traces outside any mesh: shardings belong to the primitive, never to the program."""
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
-    with compat.outside_mesh():
+    # Inside `shard_map`, the function may close over a value that differs from device to device.
+    is_per_device = jax.sharding.get_abstract_mesh().manual_axes
+    unchecked = compat.unchecked_varying_axes() if is_per_device else contextlib.nullcontext()
+    with compat.outside_mesh(), unchecked:
         return jax.make_jaxpr(fn)(*structs)
 
 
