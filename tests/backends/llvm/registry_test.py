@@ -67,7 +67,7 @@ class RegistryTest(parameterized.TestCase):
 
     def test_a_call_that_an_earlier_release_saved_still_runs(self):
         """A saved executable suits one jaxlib only, so the file holds just the call in it."""
-        saved = json.loads((ROOT / "tests/data/cpu_call_0993e5e.json").read_text())
+        saved = json.loads((ROOT / "tests/backends/llvm/cpu_call_0993e5e.json").read_text())
         x, sizes = normal(0, 300, 500), np.int64(saved["sizes"]).view("i4")
         results = ((300, 1), "f4"), ((saved["scratch_bytes"],), "u1")
         pr.register_kernels()
