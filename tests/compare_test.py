@@ -76,7 +76,9 @@ class CompareTest(parameterized.TestCase):
 
     def test_a_sharded_step_with_keys(self):
         with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
-            step = jax.jit(lambda x, key: (pr.softmax(x), jax.random.fold_in(key, 1)), donate_argnums=1)
+            step = jax.jit(
+                lambda x, key: (pr.softmax(x), jax.random.fold_in(key, 1)), donate_argnums=1
+            )
             found = pr.compare(step, jax.device_put(X, P("d")), jax.random.key(0))
         self.assertEqual((found.kernels, found.results[1].error), (1, 0))
         self.assertLess(found.error, 1e-6)

@@ -139,6 +139,15 @@ class ModulesTest(AccelerateTestCase):
         self.assertEqual([r.backend for r in pr.explain(step, ours)], ["llvm"] * 2)
         assert_alike(jax.tree.leaves(step(ours)), jax.tree.leaves(step(model)))
 
+    def test_an_accelerated_nnx_module_trains_inside_another(self):
+        def gradients(wrap):
+            outer = nnx.Module()
+            outer.norm = wrap(nnx.LayerNorm(16, rngs=nnx.Rngs(0)))
+            return jax.tree.leaves(nnx.grad(lambda outer: (outer.norm(X) * X).sum())(outer))
+
+        self.assertLen(gradients(as_it_is), 2)
+        assert_alike(gradients(pr.accelerate), gradients(as_it_is))
+
     def test_inside_a_linen_module_the_error_says_where_the_line_belongs(self):
         class Block(linen.Module):
             @linen.compact

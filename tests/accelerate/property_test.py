@@ -22,8 +22,8 @@ AXES = [(2,), (2,), (2,), (1,), (0,), (1, 2), (0, 1), (0, 2)]
 class Draw:
     """Each step maps arrays of one shape to another of that shape, with values of about 1.
 
-    A reference spells out what XLA makes of a product with a mask. A smooth program has no step
-    that a rounding error could send another way, so that 16-bit results can be judged.
+    A reference spells out a product with a mask and a tie, which XLA gets right only at times. A
+    smooth program has no step that rounding could send another way, so 16 bits can be judged.
     """
 
     def __init__(self, seed, weights, is_reference=False, is_smooth=False):
@@ -68,7 +68,7 @@ class Draw:
         axis = self.one_of(1, 2, 2)
         scores = x / 3 + y
         best = scores.max(axis, keepdims=True)
-        is_found = (scores == best).any(axis, keepdims=True)
+        is_found = 1 if self.is_reference else (scores == best).any(axis, keepdims=True)
         return y + is_found + lax.stop_gradient(best) @ jnp.zeros((best.shape[2], 1), x.dtype)
 
     def normalize(self, x, y):

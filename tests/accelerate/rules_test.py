@@ -77,6 +77,15 @@ class RulesTest(AccelerateTestCase):
 
         assert_alike(jax.grad(pr.accelerate(loss))(X), jax.grad(loss)(X))
 
+    def test_a_rule_may_close_over_a_mapped_value(self):
+        def loss(x, steps):
+            def one(x, step):
+                return scaled_tangent(jnp.tanh(step))(rms(x))
+
+            return total(jax.vmap(one)(x, steps))
+
+        self.assert_same_under(jax.grad, loss, X, W[0, :4])
+
     def test_a_rule_that_needs_values_is_refused(self):
         kink = jax.custom_jvp(lambda x: x)
         kink.defjvp(lambda xs, ts: (xs[0], ts[0] if xs[0].sum() > 0 else -ts[0]))

@@ -168,6 +168,12 @@ class TransformTest(AccelerateTestCase):
         with self.assertRaisesRegex(TypeError, r"^accelerate\(fn\): .*leaves .*py:.* behind"):
             wrap(lambda x: pr.accelerate(fn)(x, {})[1])(X)
 
+    def test_jaxs_own_leak_checker_has_no_complaint(self):
+        with jax.checking_leaks():
+            got, kernels = run(jax.grad(pr.accelerate(loss)), X, W)
+        assert_alike(got, jax.grad(loss)(X, W))
+        self.assertEqual(kernels, 2)
+
     def test_a_closure_in_a_cache_is_no_leak(self):
         apply = jax.jit(lambda f, x: f(x), static_argnums=0)
         cache = []

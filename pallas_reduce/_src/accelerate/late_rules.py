@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Effect, Primitive, jaxprs_in_params
 
 from pallas_reduce._src.accelerate.references import Reach
@@ -55,7 +56,10 @@ def with_handovers(jaxpr: Jaxpr, trace: tracers.Trace) -> Jaxpr:
     seen: dict[Jaxpr, list[object]] = {}
     rules = [list(_rules_in(eqn, seen)) for eqn in inner.eqns]
     every_rule = [x for some in rules for x in some]
-    held = map(tracers.atom_of, Reach(every_rule).tracers_of(trace))
+    reach = Reach(every_rule)
+    for tracer in reach.of_type(jax.core.Tracer):
+        tracers.revive_if_mapped(tracer)
+    held = map(tracers.atom_of, reach.tracers_of(trace))
     waiting = {id(atom): atom for atom in held}
     if not waiting:
         return jaxpr

@@ -42,9 +42,9 @@ def _description(reach: Reach, trace: tracers.Trace) -> str | None:
     for tracer in reach.tracers_of(trace):
         holders = reach.holders[id(tracer)]
         is_variable = isinstance(holders[0], types.CellType | types.FunctionType)
-        place = "variable" if is_variable else type(holders[0]).__name__
+        place = "a variable" if is_variable else f"an object of type {type(holders[0]).__name__}"
         line = tracers.line_of(tracer)
-        return f"a traced value{f' from {line}' if line else ''} behind, in a {place}"
+        return f"a traced value{f' from {line}' if line else ''} behind, in {place}"
     return None
 
 

@@ -19,6 +19,12 @@ def _records_of_ownership(reach: Reach) -> list[Any]:
     return [x for x in reach.of_type(module.TraceState) if x.is_valid()] if module else []
 
 
+def count_as_data(kind: type) -> None:
+    """Lets an NNX module keep an object of this pytree type as it keeps a submodule."""
+    if nnx := sys.modules.get("flax.nnx"):
+        nnx.register_data_type(kind)
+
+
 class Loan:
     """The modules that a call can reach, and may change. Without NNX there are none."""
 

@@ -62,10 +62,10 @@ class _Call:
     def _outcome(self) -> Reach:
         return Reach([self.result, *self.loan.objects])
 
-    def _traced(self) -> list[tracers.Tracer]:
+    def _traced(self, checks_leaks: bool) -> list[tracers.Tracer]:
         self.trace = tracers.current_trace()
         self.loan.hand_over()
-        with self.census.watching(self.trace):
+        with self.census.watching(self.trace), jax.check_tracer_leaks(checks_leaks):
             self.result.append(self.fn(*self.args, **self.kwargs))
         outcome = self._outcome()
         self.loan.include(outcome)
@@ -73,8 +73,11 @@ class _Call:
         return list(self.outputs)
 
     def to_jaxpr(self) -> compat.Jaxpr:
+        checks_leaks = jax.config.jax_check_tracer_leaks  # type: ignore[attr-defined, unused-ignore]
         try:
-            jaxpr = jax.make_jaxpr(lambda: self._traced())()
+            # The result holds tracers until `finish`, which JAX would take for a leak.
+            with jax.check_tracer_leaks(False):
+                jaxpr = jax.make_jaxpr(lambda: self._traced(checks_leaks))()
         finally:
             self.loan.hand_over()
         return late_rules.with_handovers(jaxpr, self.trace)
@@ -147,6 +150,18 @@ class _Runner:
             raise
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AcceleratedModule:
+    """An accelerated function that has parameters. They stay its leaves, so that they train."""
+
+    module: Callable[..., Any]
+    run: _Runner = dataclasses.field(metadata={"static": True}, repr=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.module, *args, **kwargs)
+
+
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
@@ -160,7 +175,7 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     `fn` must be traceable and pure, as for `jax.jit`, but its arguments and results may be
     anything, and Flax NNX modules may change their state. If it needs an array's values, or leaves
     a traced value behind, the call raises TypeError. If `fn` is a pytree, such as an Equinox
-    module, the accelerated function is one too, with the same leaves.
+    module, the accelerated function is one too, with the original as its `module`.
 
     Only rounding changes: within a cluster, sums may run in another order, and 16-bit arithmetic
     may run in float32. Structure, shapes, dtypes, shardings, effects, random bits and custom
@@ -176,7 +191,8 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
         raise TypeError(f"accelerate: fn must be a function, but is a {type(fn).__name__}.")
     run = _Runner(getattr(fn, "__name__", type(fn).__name__))
     if not jax.tree_util.all_leaves([fn]):
-        return jax.tree_util.Partial(run, fn)
+        nnx_state.count_as_data(AcceleratedModule)
+        return AcceleratedModule(fn, run)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:

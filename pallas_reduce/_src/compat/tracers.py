@@ -53,6 +53,12 @@ def staged_under(value: object) -> Tracer | None:
     return value if is_staged_type(type(value)) else None
 
 
+def revive_if_mapped(tracer: Tracer) -> None:
+    """Lets a value of a `vmap` that has ended be used by a rule that the same `vmap` has mapped."""
+    if hasattr(tracer, "batch_dim"):
+        tracer._trace._invalidated = False
+
+
 def trace_of(tracer: Tracer) -> Trace:
     return tracer._trace
 
