@@ -254,6 +254,14 @@ class TotalTest(chunking.ChunkedTestCase):
         forward = jax.jit(lambda x, w: jax.vjp(fused, pr.Logits(x, w)))
         self.assertEqual(forward.lower(X, W).as_text().count("dot_general"), 3)
 
+    @parameterized.parameters(True, False)
+    def test_a_metric_may_have_no_derivative(self, total):
+        fused = pr.fuse(lambda z: (pr.logsumexp(z), pr.quantize(z, "int8")[1]), total=total)
+        step = lambda i: jax.grad(lambda x: fused(pr.Logits(x, W))[i].sum())  # noqa: E731
+        self.assert_agrees(step(0), jax.grad(lambda x: jax.nn.logsumexp(x @ W, -1).sum()), X)
+        with self.assertRaisesRegex(TypeError, "quantize has no derivative"):
+            step(1)(X)
+
     def test_a_sum_of_bfloat16_rows_is_not_rounded(self):
         total = pr.fuse(lambda z: z.sum() + 2**-10, total=True)(jnp.ones((3, 4), "bfloat16"))
         self.assertEqual((total.dtype, float(total)), (jnp.float32, 12 + 3 * 2**-10))

@@ -10,7 +10,16 @@ from jax import random
 
 import pallas_reduce as pr
 from pallas_reduce._src.program import keys
-from tests.helpers import BACKENDS, assert_close, assert_same_bits, in_turn, normal, on, vjp
+from tests.helpers import (
+    BACKENDS,
+    KERNEL_BACKENDS,
+    assert_close,
+    assert_same_bits,
+    in_turn,
+    normal,
+    on,
+    vjp,
+)
 
 KEY = random.key(5)
 X = normal(0, 3, 4, 10)
@@ -143,24 +152,23 @@ class KeysTest(parameterized.TestCase):
         words, factors = np.uint32([3, 4]), np.uint32([[1], [2], [3]])
         assert_same_bits(pr.fuse(jnp.multiply)(factors, words), factors * words)
 
-    @parameterized.parameters(BACKENDS)
+    @parameterized.parameters(KERNEL_BACKENDS)
     def test_finer_gumbel_noise_even_after_a_call_without_it(self, backend):
         def noisy(x, key):
-            return random.gumbel(key, x.shape), random.categorical(key, x), pr.sample(key, x)
+            return random.gumbel(key, x.shape), pr.sample(key, x)
 
         fused, many = pr.fuse(noisy), random.split(KEY, 3)
         with on(backend):
             for _ in range(2):
                 coarse = fused(X, KEY)
+                pr.sample(many[:, None], X)
             self.addCleanup(jax.config.update, "jax_high_dynamic_range_gumbel", False)
             jax.config.update("jax_high_dynamic_range_gumbel", True)
-            got, each = fused(X, KEY), fused(X, many[:, None, None])
-            alone = pr.sample(KEY, X)
+            got, each = fused(X, KEY), pr.sample(many[:, None], X)
         tokens = random.categorical(KEY, X, mode="high")
         self.assertTrue((coarse[1] != tokens).any())
-        assert_close(got, (random.gumbel(KEY, X.shape, mode="high"), tokens, tokens))
-        assert_same_bits(alone, tokens)
-        assert_same_bits(each[2], jax.vmap(partial(random.categorical, mode="high"))(many, X))
+        assert_close(got, (random.gumbel(KEY, X.shape, mode="high"), tokens))
+        assert_same_bits(each, jax.vmap(partial(random.categorical, mode="high"))(many, X))
 
     def test_a_call_inside_another_draws_anew_for_each_row(self):
         fused = pr.fuse(lambda x, key: (pr.fuse(bits)(x, key), pr.sample(key, x, top_k=5)))

@@ -195,6 +195,15 @@ def _push_by_gradients(
     return [*results, *tangents]
 
 
+def _lacks_a_tangent(program: Program, has_tangent: Mask) -> bool:
+    """Whether a result's derivative needs that of `quantize`, so that it has no gradient."""
+    closed = program.closed
+    if not any(eqn.primitive is groups.quantized_p for eqn in closed.jaxpr.eqns):
+        return False
+    linear = linearize(program, has_tangent, (False,) * len(closed.out_avals)).linear
+    return groups.has_missing_tangent(linear.closed)
+
+
 @cached_on_program
 def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized:
     """Splits the JVP so that only operands, `reusable` results and scalars pass between the parts.
@@ -215,7 +224,9 @@ def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> 
     """
     closed = program.closed
     is_complex = any(dtypes.is_complex(a.dtype) for a in (*closed.in_avals, *closed.out_avals))
-    push = _push if is_complex or any(map(is_row, closed.out_avals)) else _push_by_gradients
+    has_rows = any(map(is_row, closed.out_avals))
+    is_plain = is_complex or has_rows or _lacks_a_tangent(program, has_tangent)
+    push = _push if is_plain else _push_by_gradients
     return _split(program, push, has_tangent, (False,) * len(closed.out_avals), unsteady)
 
 

@@ -80,9 +80,13 @@ def _refuse_derivative() -> NoReturn:
     )
 
 
+def has_missing_tangent(flat: compat.Jaxpr) -> bool:
+    return any(eqn.primitive is quantized_p and eqn.params["is_tangent"] for eqn in flat.jaxpr.eqns)
+
+
 def check_tangents(flat: compat.Jaxpr) -> None:
     """Raises if a program that is about to run computes a missing tangent."""
-    if any(eqn.primitive is quantized_p and eqn.params["is_tangent"] for eqn in flat.jaxpr.eqns):
+    if has_missing_tangent(flat):
         _refuse_derivative()
 
 
