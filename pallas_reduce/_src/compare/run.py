@@ -120,7 +120,7 @@ def compare(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
     with tqdm(total=5, leave=False, bar_format="{desc} ({n}/{total}, {elapsed})") as bar:
 
         def say(stage: str) -> None:
-            bar.update()
+            bar.n += 1
             bar.set_description_str(f"compare: {stage}")
 
         return compared(step, args, kwargs, say)
