@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 import pallas_reduce as pr
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 
 Struct = jax.ShapeDtypeStruct
 Shape = tuple[int, ...]

@@ -2,9 +2,9 @@
 
 from pallas_reduce._src.accelerate.transform import accelerate
 from pallas_reduce._src.compare.run import compare
-from pallas_reduce._src.config import register_kernels, use_backend
-from pallas_reduce._src.explain import explain
-from pallas_reduce._src.fuse import fuse
+from pallas_reduce._src.explain.report import explain
+from pallas_reduce._src.frontend.config import register_kernels, use_backend
+from pallas_reduce._src.frontend.fuse import fuse
 from pallas_reduce._src.head.logits import Logits
 from pallas_reduce._src.ops.divergences import entropy, js_divergence, kl_divergence
 from pallas_reduce._src.ops.gemv import gemv

@@ -13,8 +13,8 @@ from absl.testing import parameterized
 from jax import P
 
 import pallas_reduce as pr
-from pallas_reduce._src import config
 from pallas_reduce._src.compare import device_memory, errors, run
+from pallas_reduce._src.frontend import config
 from tests.helpers import normal
 
 X = normal(0, 8, 64)

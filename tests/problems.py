@@ -5,14 +5,14 @@ import functools
 
 import jax
 
-from pallas_reduce._src import explain
 from pallas_reduce._src.backends import catalog, planning
 from pallas_reduce._src.check.cases import Case
+from pallas_reduce._src.explain import report
+from pallas_reduce._src.frontend.row_space import Rows
+from pallas_reduce._src.frontend.trace_rows import trace_rows
 from pallas_reduce._src.ir import nodes
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.plan.hardware import GPUS
-from pallas_reduce._src.row_space import Rows
-from pallas_reduce._src.trace_rows import trace_rows
 
 LENGTH = 8
 _TRACED_SHAPE = (2, 3, 5, 7)
@@ -41,7 +41,7 @@ def operations(graph):
 
 @functools.cache
 def _traced(case):
-    return [call.problem for call in explain.calls_in(case.compute, case.types, "cpu")]
+    return [call.problem for call in report.calls_in(case.compute, case.types, "cpu")]
 
 
 def problems_of(case: Case):

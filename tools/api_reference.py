@@ -12,7 +12,7 @@ from typing import Any
 import pallas_reduce as pr
 from pallas_reduce import equinox, flax
 from pallas_reduce._src.compare.report import Comparison, Difference, Measurement
-from pallas_reduce._src.explain import LeftAlone, Record
+from pallas_reduce._src.explain.report import LeftAlone, Record
 
 TASKS = {
     "Whole programs and your own functions": "accelerate fuse",

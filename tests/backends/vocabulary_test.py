@@ -11,9 +11,8 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import catalog, choice
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import dtypes, vocabulary
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.program.program import Program

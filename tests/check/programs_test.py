@@ -10,9 +10,9 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce import __main__ as command_line
-from pallas_reduce._src import config
 from pallas_reduce._src.check.programs import whole_programs
 from pallas_reduce._src.compare import run
+from pallas_reduce._src.frontend import config
 from tests.helpers import require_toolchain
 from tools.ptx import offline
 

@@ -6,8 +6,8 @@ import textwrap
 import jax.numpy as jnp
 from absl.testing import parameterized
 
-from pallas_reduce._src.dtypes import FLOAT32, INT32
 from pallas_reduce._src.ir import checker, monoids, nodes, printer
+from pallas_reduce._src.ir.dtypes import FLOAT32, INT32
 from pallas_reduce._src.ir.graph import Output, Strictness
 from tests.problems import graph_of, graph_with
 

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 from absl.testing import absltest
 
-from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
 from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir.dtypes import FLOAT32, FLOAT64
 
 X = nodes.placeholder("x", FLOAT32, is_row=True)
 

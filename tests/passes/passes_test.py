@@ -9,9 +9,8 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import catalog, execute
-from pallas_reduce._src.ir import checker, nodes
+from pallas_reduce._src.ir import checker, dtypes, nodes
 from pallas_reduce._src.ir.graph import Strictness, UnsupportedError
 from pallas_reduce._src.passes import decompose, folds, integers, pipeline, products, registers
 from pallas_reduce._src.plan.problem import Problem

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm.runtime import launch
 from pallas_reduce._src.plan import hardware
-from pallas_reduce._src.primitive import auto_keys
+from pallas_reduce._src.primitive.meshes import auto_keys
 from tests.helpers import ROOT, normal, python
 from tests.primitive.meshes import mesh_of
 

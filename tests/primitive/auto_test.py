@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh
 
 import pallas_reduce as pr
 from pallas_reduce._src.compat import partitioner
-from pallas_reduce._src.primitive import auto
+from pallas_reduce._src.primitive.meshes import auto
 from tests.helpers import LONG, assert_close, normal
 from tests.primitive.meshes import collectives_in, kernels_in, mesh_of, train
 

@@ -14,7 +14,7 @@ from jax import lax
 import pallas_reduce as pr
 from benchmarks import traffic
 from pallas_reduce._src.backends import execute, mosaic
-from pallas_reduce._src.primitive import slices
+from pallas_reduce._src.primitive.buffers import slices
 from tests.helpers import LONG, default_promotion, require_toolchain
 from tests.primitive.alignment_test import bf16, int32, misaligned_slices
 from tools.ptx import buffers, offline

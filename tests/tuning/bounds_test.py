@@ -9,10 +9,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_reduce as pr
-from pallas_reduce._src import explain
 from pallas_reduce._src.backends import choice, planning
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.check.cases import OPS, Case
+from pallas_reduce._src.explain import report
 from pallas_reduce._src.tuning import bounds, search, timing
 from tests.helpers import (
     LONG,
@@ -57,7 +57,7 @@ class CandidateTest(parameterized.TestCase):
             case = dataclasses.replace(case, shape=(200 * case.shape[0], *case.shape[1:]))
         else:
             require_toolchain(backend)
-        for problem, _, target in explain.calls_in(
+        for problem, _, target in report.calls_in(
             case.compute, case.arguments, None if is_cpu else "h100"
         ):
             operands = search._operands(problem, signed=True)
@@ -80,7 +80,7 @@ class CandidateTest(parameterized.TestCase):
 
 def judged(fn, *args):
     """For each call, the default plan's results and the tuner's judge of them."""
-    for problem, requested, target in explain.calls_in(fn, args, None):
+    for problem, requested, target in report.calls_in(fn, args, None):
         operands = search._operands(problem, signed=True)
         plans = (
             planning.make_plan(FALLBACK, problem),

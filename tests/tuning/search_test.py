@@ -11,10 +11,10 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce import __main__ as command_line
-from pallas_reduce._src import explain
 from pallas_reduce._src.backends import execute
 from pallas_reduce._src.backends.catalog import OPTIONS
 from pallas_reduce._src.backends.llvm import host
+from pallas_reduce._src.explain import report
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.tuning import timing
 from tests.helpers import (
@@ -143,7 +143,7 @@ class TuneTest(WithAFile):
         with self.every_challenger_wins():
             results = pr.tune(gradient, X, candidates=[{"backend": "xla"}], progress=False)
         self.assertEqual([result.plan for result in results], [None, None])
-        problem, _, target = explain.calls_in(gradient, [X], None)[1]
+        problem, _, target = report.calls_in(gradient, [X], None)[1]
         key = tuning_files.key_of(problem.collapsed(), target.device)
         tuning_files.save(self.path, key, "by hand", {"backend": "xla"}, OPTIONS)
         self.assertEqual([record.backend for record in pr.explain(gradient, X)], ["llvm", "llvm"])

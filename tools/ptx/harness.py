@@ -26,12 +26,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from numpy.typing import DTypeLike
 
 import pallas_reduce as pr
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends import catalog, triton
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.mosaic.emitter import launch as mosaic_launch
 from pallas_reduce._src.backends.mosaic.planner.kernel import Finish, GpuKernel
 from pallas_reduce._src.backends.triton import notice
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Kernel
 from pallas_reduce._src.plan.problem import cdiv

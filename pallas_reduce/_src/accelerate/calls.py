@@ -12,15 +12,16 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from pallas_reduce._src import compat, config
+from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import recipes, two_forms
 from pallas_reduce._src.accelerate.flow import in_order
 from pallas_reduce._src.accelerate.recipes import Recipe
+from pallas_reduce._src.accelerate.remarks import CLUSTER
 from pallas_reduce._src.accelerate.spaces import Space, View, spanned
 from pallas_reduce._src.accelerate.translation import Translation
 from pallas_reduce._src.compat import Equation, equations, rules
-from pallas_reduce._src.map_rows import map_rows
-from pallas_reduce._src.remarks import CLUSTER
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.frontend.map_rows import map_rows
 
 Function = Callable[..., list[Array]]
 

@@ -15,15 +15,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
+from pallas_reduce._src.accelerate.remarks import CLUSTER
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.compat import Equation, rules
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import dtypes, vocabulary
+from pallas_reduce._src.jaxprs import evaluation
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.row_map import row_map, row_map_p
-from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.program import tracing
 from pallas_reduce._src.program.program import Program
-from pallas_reduce._src.remarks import CLUSTER
 
 # Marks are `name` equations, which JAX keeps on values when it differentiates, and kernels ignore.
 _INDEX = "an index below "
@@ -56,7 +57,7 @@ def _users_steps(program: Program, flat: compat.Jaxpr) -> Iterator[Equation]:
         return  # Tangents have no marks, so a derivative's steps cannot be told apart.
     ours: set[compat.Atom] = set()
     for eqn in flat.jaxpr.eqns:
-        reads_ours = not ours.isdisjoint(jaxprs.variables(eqn.invars))
+        reads_ours = not ours.isdisjoint(evaluation.variables(eqn.invars))
         if _mark_of(eqn) == _ENTERING or (reads_ours and _mark_of(eqn) != _LEAVING):
             ours.update(eqn.outvars)
         elif eqn.primitive.name == "reduce_sum" or vocabulary.is_elementwise(eqn.primitive.name):
@@ -75,7 +76,7 @@ class _Watched:
         """For one row: each index, whether each divisor is zero, and whether each value is NaN."""
         given = dict(zip(flat.jaxpr.invars, operands, strict=True))
         indices, divisors, values = (
-            jaxprs.evaluate(flat, given, atoms)
+            evaluation.evaluate(flat, given, atoms)
             for atoms in (
                 [eqn.outvars[0] for eqn in self.indices],
                 [eqn.invars[1] for eqn in self.divisions],

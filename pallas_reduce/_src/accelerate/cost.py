@@ -11,13 +11,13 @@ import enum
 import math
 from collections.abc import Sequence
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Site
 from pallas_reduce._src.accelerate.recipes import Draw
 from pallas_reduce._src.accelerate.spaces import Space, View, spanned
 from pallas_reduce._src.accelerate.storage import Storage
 from pallas_reduce._src.accelerate.translation import Translation, Viewed
+from pallas_reduce._src.ir import dtypes
 
 _SHORTEST_ROW = 8
 # From here on, XLA reads a row again for each round of reductions.

@@ -13,7 +13,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import inlining, kinds
 from pallas_reduce._src.accelerate.spaces import Space
 from pallas_reduce._src.compat import Atom, Equation, equations
-from pallas_reduce._src.program.jaxprs import variables
+from pallas_reduce._src.jaxprs.evaluation import variables
 
 
 @dataclasses.dataclass(eq=False)

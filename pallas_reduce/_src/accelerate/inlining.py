@@ -11,7 +11,7 @@ from jax.extend.core import Literal, Var
 from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.compat import Atom, Equation, equations
-from pallas_reduce._src.program.jaxprs import variables
+from pallas_reduce._src.jaxprs.evaluation import variables
 
 # A larger function, such as a layer, is rewritten once, however often it is called.
 _MOST_INLINED = 128

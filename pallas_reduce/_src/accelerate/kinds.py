@@ -8,11 +8,12 @@ import math
 import jax
 from jax import lax
 
-from pallas_reduce._src import compat, config, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate.spaces import Space
 from pallas_reduce._src.backends.base import KERNEL_DTYPES
 from pallas_reduce._src.compat import Atom, Equation, equations
-from pallas_reduce._src.ir import float8, vocabulary
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.ir import dtypes, float8, vocabulary
 from pallas_reduce._src.program import forms
 from pallas_reduce._src.program.tables import looked_up_p
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.accelerate import kinds, storage
 from pallas_reduce._src.accelerate.flow import Flow
 from pallas_reduce._src.compat import Atom, Equation, equations, tracers
+from pallas_reduce._src.ir import dtypes
 
 Producer = Callable[[Atom], Equation | None]
 

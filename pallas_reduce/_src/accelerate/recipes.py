@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.accelerate import checks
-from pallas_reduce._src.ir import vocabulary
-from pallas_reduce._src.map_rows import widen
-from pallas_reduce._src.program import jaxprs, keys, picks
+from pallas_reduce._src.frontend.map_rows import widen
+from pallas_reduce._src.ir import dtypes, vocabulary
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import keys, picks
 from pallas_reduce._src.program.program import Program
 
 _TESTS = vocabulary.COMPARISONS | set("ceil floor is_finite rem round sign".split())
@@ -244,7 +244,7 @@ class _Run:
         given = [
             jnp.broadcast_to(x, (a.size,) if a.shape else ()).reshape(a.shape) for x, a in pairs
         ]
-        results = jaxprs.call(closed, checks.entering(given), keys.with_fixed_counters)
+        results = evaluation.call(closed, checks.entering(given), keys.with_fixed_counters)
         return [jnp.squeeze(y) for y in checks.leaving(results)]
 
     def made(self, action: Positions | Slice | Join | Draw, step: Step) -> Array:

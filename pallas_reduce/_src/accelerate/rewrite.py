@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import Var
 
-from pallas_reduce._src import compat, config, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import (
     calls,
     cost,
@@ -25,11 +25,13 @@ from pallas_reduce._src.accelerate import (
 from pallas_reduce._src.accelerate.cost import NoGainError, Use
 from pallas_reduce._src.accelerate.flow import Flow, Site, in_order
 from pallas_reduce._src.accelerate.masks import Masks
+from pallas_reduce._src.accelerate.remarks import Fused, LeftAlone
 from pallas_reduce._src.accelerate.spaces import TooCoarseError, spanned
 from pallas_reduce._src.accelerate.storage import Edges, Storage, callee
 from pallas_reduce._src.accelerate.translation import MemberMisfitError, Translation
 from pallas_reduce._src.compat import Atom, equations
-from pallas_reduce._src.remarks import Fused, LeftAlone
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.ir import dtypes
 
 # Their bodies are rewritten too. Of a custom function that is the primal one, and not its rules.
 _HOLDERS = frozenset(

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator
 
 import jax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Flow, Site
 from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.ir import dtypes
 
 # XLA runs these apart from their neighbours. It is taken to fuse everything else.
 _UNFUSED = frozenset(

@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from pallas_reduce._src import compat, config, modules
-from pallas_reduce._src.accelerate import late_rules, leaks, nnx_state, rewrite
+from pallas_reduce._src import compat
+from pallas_reduce._src.accelerate import late_rules, leaks, modules, nnx_state, rewrite
 from pallas_reduce._src.accelerate.references import Reach
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.compat import tracers
+from pallas_reduce._src.frontend import config
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -16,14 +16,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import extremes, kinds, recipes
 from pallas_reduce._src.accelerate.flow import Flow, Site
 from pallas_reduce._src.accelerate.masks import Masks
 from pallas_reduce._src.accelerate.recipes import Action, Recipe, Step
 from pallas_reduce._src.accelerate.spaces import MisfitError, Space, View, spanned
 from pallas_reduce._src.compat import Atom, Equation, equations
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 
 _MOST_NESTED_RULES = 4
 

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import Jaxpr, rules
 from pallas_reduce._src.compat.rules import Dim, Mask
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 
 two_forms_p = Primitive("two_forms")
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.passes.pipeline import Machine
 from pallas_reduce._src.plan.hardware import Gpu

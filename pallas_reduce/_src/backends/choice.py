@@ -6,10 +6,10 @@ import dataclasses
 
 import jax
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import planning
 from pallas_reduce._src.backends.base import LARGEST_GROUP, Backend, TooLargeError
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, KERNEL_BACKENDS, OPTIONS
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.passes import pipeline
 from pallas_reduce._src.plan import tuning_files

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Problem, with_ones
 

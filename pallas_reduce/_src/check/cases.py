@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.check import oracle, selections
 from pallas_reduce._src.check.oracle import Expected
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ops import (
     divergences,
     gemv,

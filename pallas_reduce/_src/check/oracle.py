@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 
 Axes = tuple[int, ...]
 Values = Any  # A NumPy array, or a Python number or bool.

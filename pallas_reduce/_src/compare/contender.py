@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from pallas_reduce._src import compat, config, step_tracing
+from pallas_reduce._src import compat
 from pallas_reduce._src.compare import device_memory, errors
 from pallas_reduce._src.compat import equations
-from pallas_reduce._src.program.jaxprs import those_where
+from pallas_reduce._src.explain import step_tracing
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.jaxprs.evaluation import those_where
 
 
 def _is_out_of_memory(error: Exception) -> bool:

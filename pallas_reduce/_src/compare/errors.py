@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.compare.report import Difference
+from pallas_reduce._src.ir import dtypes
 
 _STRETCH = 2**20
 

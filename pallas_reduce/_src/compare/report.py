@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_reduce._src.explain import table
+from pallas_reduce._src.explain.report import table
 
 _MOST_PRINTED = 10
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 
-from pallas_reduce._src import config, explain
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.compare import errors
 from pallas_reduce._src.compare.contender import Contender
 from pallas_reduce._src.compare.report import Comparison, Difference, Measurement
+from pallas_reduce._src.explain import report
+from pallas_reduce._src.frontend import config
 
 # A sample queues calls until it lasts this long, so that one dispatch does not count.
 _SAMPLE_SECONDS = 0.002
@@ -91,7 +92,7 @@ def compared(
     differences = _differences(ours, plain, say)
     say("timing")
     _time([ours, plain])
-    kernels = sum(x.backend != FALLBACK.name for x in explain.records_of(ours.step))
+    kernels = sum(x.backend != FALLBACK.name for x in report.records_of(ours.step))
     device = jax.local_devices()[0].device_kind
     return Comparison(tuple(differences), _measurement(ours), _measurement(plain), kernels, device)
 

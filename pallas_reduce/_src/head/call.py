@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.jaxprs.evaluation import those_where
 from pallas_reduce._src.primitive.call import Names, mesh_axes
 from pallas_reduce._src.program import derivatives
-from pallas_reduce._src.program.jaxprs import those_where
 from pallas_reduce._src.program.program import Program
 
 CLASSES = "v"

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 
 
 @jax.tree_util.register_dataclass

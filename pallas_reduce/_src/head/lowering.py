@@ -15,8 +15,8 @@ from jax.interpreters import mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.head import loop
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head
-from pallas_reduce._src.primitive import dataflow, surroundings
-from pallas_reduce._src.primitive.dataflow import Buffer, Use
+from pallas_reduce._src.primitive.buffers import dataflow, surroundings
+from pallas_reduce._src.primitive.buffers.dataflow import Buffer, Use
 
 _KEEP_THE_ORDER = ("add_any", "convert_element_type", "reshard", "sharding_constraint")
 

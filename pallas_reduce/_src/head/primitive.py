@@ -15,9 +15,9 @@ from jax.interpreters import ad, batching, mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.head import lowering
 from pallas_reduce._src.head.call import TOKEN_LABELS, Head, Read, Write
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 from pallas_reduce._src.program import derivatives
 from pallas_reduce._src.program.fold import zero_tangent
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 head_p = Primitive("head")
 

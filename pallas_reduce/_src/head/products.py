@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.head import stages
 from pallas_reduce._src.head.call import CLASSES, Head, Term, Write
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.row_map import row_map
-from pallas_reduce._src.program import derivatives, jaxprs
+from pallas_reduce._src.program import derivatives
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 
@@ -77,7 +79,7 @@ def _stored(head: Head, chunk: Chunk) -> Program:
     program = head.program
     closed = program.closed
     arity = len(closed.in_avals)
-    added = {write.result for write in jaxprs.those_where(chunk.added, head.writes)}
+    added = {write.result for write in evaluation.those_where(chunk.added, head.writes)}
     wanted = [
         result_dtype(head, write, is_added=is_added)
         if write.partner is None
@@ -86,7 +88,7 @@ def _stored(head: Head, chunk: Chunk) -> Program:
     ]
 
     def run(*args: Array) -> list[Array]:
-        results = list(map(jnp.asarray, jaxprs.call(closed, args[:arity])))
+        results = list(map(jnp.asarray, evaluation.call(closed, args[:arity])))
         for k in added:
             for is_fresh in args[arity:]:
                 results[k] = jnp.where(is_fresh, results[k], 0)
@@ -118,9 +120,9 @@ def run(head: Head, chunk: Chunk) -> list[Array]:
     reads = zip(head.reads, head.program.closed.in_avals, strict=True)
     inputs = [
         functools.reduce(jnp.add, (_term(head, chunk, term, aval.dtype) for term in read))
-        for read, aval in jaxprs.those_where(is_read[:arity], reads)
+        for read, aval in evaluation.those_where(is_read[:arity], reads)
     ]
-    masks = jaxprs.those_where(is_read[arity:], chunk.fresh.items())
+    masks = evaluation.those_where(is_read[arity:], chunk.fresh.items())
     inputs += [_spread(mask, label, labels) for label, mask in masks]
 
     def summed(write: Write) -> tuple[int, ...]:
@@ -128,7 +130,7 @@ def run(head: Head, chunk: Chunk) -> list[Array]:
         return tuple(i for i, d in enumerate(labels) if d in lacking)
 
     # Without rows, the program is the same for every class.
-    has_rows = any(is_row(v.aval) for v in jaxprs.all_variables(program.closed))
+    has_rows = any(is_row(v.aval) for v in evaluation.all_variables(program.closed))
     shape = (*(chunk.sizes[d] for d in head.tokens), chunk.sizes[CLASSES] if has_rows else 1)
     mesh = head.space.sharding.mesh
     if mesh.explicit_axes:  # They are Manual here.

@@ -13,9 +13,10 @@ from jax import Array, lax
 from jax.extend.core import Var
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import monoids
-from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes, monoids
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import tracing
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 
@@ -56,7 +57,7 @@ def opened(program: Program, *, reads_positions: bool) -> tuple[Program, list[Ar
             return compat.rebind(eqn, xs)
 
         values = dict(zip(given, args[:-1], strict=True))
-        return jaxprs.evaluate(flat, values, flat.jaxpr.outvars, apply)
+        return evaluation.evaluate(flat, values, flat.jaxpr.outvars, apply)
 
     avals = [*(v.aval for v in given), row_type(program, dtypes.INT32)]
     return part_of(program, run, avals), list(rows.values())
@@ -71,7 +72,7 @@ def stages_of(program: Program) -> list[Stage]:
     stages: dict[int, Stage] = {}
     depths: dict[Var, int] = {}
     for eqn in program.closed.jaxpr.eqns:
-        depth = max((depths.get(v, 0) for v in jaxprs.variables(eqn.invars)), default=0)
+        depth = max((depths.get(v, 0) for v in evaluation.variables(eqn.invars)), default=0)
         if eqn.primitive.name in ("fold", "reduce_sum") and is_row(eqn.invars[0].aval):
             stages.setdefault(depth, []).append(eqn)
             depth += 1
@@ -98,7 +99,7 @@ def partial(program: Program, stage: Stage, known: Sequence[Var], *, is_masked: 
     def run(*args: Array) -> list[Array]:
         given = dict(zip(known, args[: len(known)], strict=True))
         wanted = [atom for eqn in stage for atom in eqn.invars]
-        values = iter(jaxprs.evaluate(program.closed, given, wanted))
+        values = iter(evaluation.evaluate(program.closed, given, wanted))
         states = []
         for eqn in stage:
             rows = [next(values) for _ in eqn.invars]
@@ -123,7 +124,7 @@ def merge(
         for eqn in stage:  # The same fold merges its own states.
             joint = compat.rebind(eqn, [next(rows) for _ in eqn.outvars])
             given.update(zip(eqn.outvars, joint, strict=True))
-        return jaxprs.evaluate(program.closed, given, wanted)
+        return evaluation.evaluate(program.closed, given, wanted)
 
     fields: list[compat.Aval] = [v.aval for v in states_of(stage)]
     states = [row_type(program, field.dtype) for field in fields]
@@ -136,6 +137,8 @@ def rest(program: Program, known: Sequence[Var]) -> Program:
     closed = program.closed
 
     def run(*args: Array) -> list[Array]:
-        return jaxprs.evaluate(closed, dict(zip(known, args, strict=True)), closed.jaxpr.outvars)
+        return evaluation.evaluate(
+            closed, dict(zip(known, args, strict=True)), closed.jaxpr.outvars
+        )
 
     return part_of(program, run, [v.aval for v in known])

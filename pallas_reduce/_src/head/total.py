@@ -18,11 +18,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.head import primitive
 from pallas_reduce._src.head.call import Head, Write
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 from pallas_reduce._src.program import derivatives
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 
 def _before_scaling(write: Write) -> Write:

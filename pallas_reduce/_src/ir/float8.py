@@ -10,8 +10,8 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_reduce._src.dtypes import FLOAT32, UINT32
 from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir.dtypes import FLOAT32, UINT32
 from pallas_reduce._src.ir.nodes import Node, apply, compare, select
 
 E4M3 = np.dtype(jnp.float8_e4m3fn)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.nodes import Node, apply, compare, constant, convert, polynomial, select
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.nodes import (
     Node,
     apply,

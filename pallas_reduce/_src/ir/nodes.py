@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

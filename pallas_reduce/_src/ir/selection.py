@@ -11,8 +11,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node, apply, compare, constant, convert, select
 

@@ -13,8 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes, vocabulary
+from pallas_reduce._src.ir import dtypes, monoids, nodes, vocabulary
 from pallas_reduce._src.ir.graph import Graph, Strictness
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.vocabulary import Rounding

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_reduce._src import arguments, dtypes
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ops.norms import Formula, layer_norm_row, normalize, rms_norm_row
 
 Axes = int | Iterable[int]

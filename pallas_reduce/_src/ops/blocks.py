@@ -7,7 +7,8 @@ import enum
 import itertools
 from collections.abc import Sequence
 
-from pallas_reduce._src import arguments, compat
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import arguments
 
 # As the user gave it: a length along K, or a length for each axis of a matrix as it is stored.
 BlockSize = int | tuple[int, int] | None

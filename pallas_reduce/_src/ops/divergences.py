@@ -14,11 +14,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import AxisName, Operand
+from pallas_reduce._src.frontend.operation import operation_on_logits, swept
 from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import PEAK
-from pallas_reduce._src.operation import operation_on_logits, swept
 from pallas_reduce._src.ops.rows import Row, fill_masked, per_row, reduce_rows
 from pallas_reduce._src.program.fold import fold, shift
 

@@ -14,14 +14,17 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, compat, dtypes, weak_cache
-from pallas_reduce._src.map_rows import map_rows, serves_tables
-from pallas_reduce._src.operation import operation
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import arguments, weak_cache
+from pallas_reduce._src.frontend.map_rows import map_rows, serves_tables
+from pallas_reduce._src.frontend.operation import operation
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 from pallas_reduce._src.ops.blocks import BlockSize, checked_block_size
 from pallas_reduce._src.ops.rows import Row, cast
 from pallas_reduce._src.ops.weights import Layout
-from pallas_reduce._src.program import jaxprs, tracing
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.program import tracing
 from pallas_reduce._src.program.tables import looked_up
 
 Epilogue = Callable[[Array], Array]
@@ -152,10 +155,10 @@ def _without_closure(
     jaxpr = closed.jaxpr
     variables = [*jaxpr.constvars, *jaxpr.invars]
     opened = tracing.extract(closed, variables, jaxpr.outvars)
-    apply = jaxprs.at_its_source(compat.rebind)
+    apply = evaluation.at_its_source(compat.rebind)
 
     def closing_over(captured: Sequence[Array]) -> Epilogue:
-        return lambda y: jaxprs.call(opened, [*captured, y], apply)[0]
+        return lambda y: evaluation.call(opened, [*captured, y], apply)[0]
 
     return closing_over, [jnp.asarray(x) for x in closed.consts]
 

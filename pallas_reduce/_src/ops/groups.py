@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_reduce._src import arguments, compat, dtypes
-from pallas_reduce._src.dtypes import FLOAT32, INT32
-from pallas_reduce._src.ir import float8, monoids
-from pallas_reduce._src.map_rows import map_rows, widen
-from pallas_reduce._src.operation import operation
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.map_rows import map_rows, widen
+from pallas_reduce._src.frontend.operation import operation
+from pallas_reduce._src.ir import dtypes, float8, monoids
+from pallas_reduce._src.ir.dtypes import FLOAT32, INT32
 from pallas_reduce._src.ops import reducers
 from pallas_reduce._src.ops.rows import Row
 from pallas_reduce._src.program.groups import group, per_group, quantized

@@ -12,12 +12,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, compat, dtypes
-from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import AxisName, Operand
+from pallas_reduce._src.frontend.map_rows import widen
+from pallas_reduce._src.frontend.operation import operation, operation_on_logits, swept
 from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import SUMEXP
-from pallas_reduce._src.map_rows import widen
-from pallas_reduce._src.operation import operation, operation_on_logits, swept
 from pallas_reduce._src.ops.rows import Row, count, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions, shift
 from pallas_reduce._src.program.poison import nan_unless

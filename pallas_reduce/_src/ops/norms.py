@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import Axis, AxisName
+from pallas_reduce._src.frontend.map_rows import map_rows, widen
+from pallas_reduce._src.frontend.operation import operation
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import MOMENTS
-from pallas_reduce._src.map_rows import map_rows, widen
-from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.rows import Row, cast, count, fill_masked
 from pallas_reduce._src.program.fold import fold
 

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, Operand
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import Axis, Operand
+from pallas_reduce._src.frontend.operation import operation, operation_on_logits
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.monoids import Monoid
-from pallas_reduce._src.operation import operation, operation_on_logits
 from pallas_reduce._src.ops.rows import Row, cast, fill_masked, per_row, reduce_rows
 from pallas_reduce._src.program.fold import fold, positions
 

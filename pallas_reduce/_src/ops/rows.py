@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import AxisName, Operand
-from pallas_reduce._src.map_logits import has_logits, map_logits
-from pallas_reduce._src.map_rows import map_rows
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import AxisName, Operand
+from pallas_reduce._src.frontend.map_logits import has_logits, map_logits
+from pallas_reduce._src.frontend.map_rows import map_rows
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program.fold import fits_int32
 
 Row = Array

@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, config, dtypes
 from pallas_reduce._src.compat import randomness
+from pallas_reduce._src.frontend import arguments, config
+from pallas_reduce._src.frontend.map_rows import map_rows, widen
+from pallas_reduce._src.frontend.operation import operation
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import PEAK
-from pallas_reduce._src.map_rows import map_rows, widen
-from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.rows import Row, per_row
 from pallas_reduce._src.program import keys
 from pallas_reduce._src.program.fold import fold

@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.frontend.map_rows import map_rows, widen
+from pallas_reduce._src.frontend.operation import operation, operation_on_logits
 from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import SUMEXP
-from pallas_reduce._src.map_rows import map_rows, widen
-from pallas_reduce._src.operation import operation, operation_on_logits
 from pallas_reduce._src.ops.rows import Row, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold, shift
 

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import Axis
+from pallas_reduce._src.frontend.operation import operation
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.monoids import SHIFTED_MOMENTS
-from pallas_reduce._src.operation import operation
 from pallas_reduce._src.ops.reducers import as_requested, refuse_out, user_dtype
 from pallas_reduce._src.ops.rows import Row, cast, count, fill_masked, reduce_rows
 from pallas_reduce._src.program.fold import fold

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import arguments, compat, dtypes
-from pallas_reduce._src.map_rows import widen
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.map_rows import widen
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ops.blocks import BlockSize, Cut, Matrix
 
 Shape = tuple[Any, ...]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import nodes, vocabulary
+from pallas_reduce._src.ir import dtypes, nodes, vocabulary
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert, select
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import collections
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes, strictness
+from pallas_reduce._src.ir import dtypes, monoids, nodes, strictness
 from pallas_reduce._src.ir.graph import Graph, Strictness
 from pallas_reduce._src.ir.nodes import Node
 

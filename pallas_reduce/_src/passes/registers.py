@@ -9,8 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import float8, monoids, nodes, vocabulary
+from pallas_reduce._src.ir import dtypes, float8, monoids, nodes, vocabulary
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
 

@@ -6,8 +6,7 @@ import dataclasses
 import functools
 import operator
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir import dtypes, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import Access, Problem, cdiv

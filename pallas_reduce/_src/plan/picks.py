@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.problem import Problem
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part

@@ -10,8 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes, selection
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.plan import Role

@@ -19,10 +19,11 @@ from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
-from pallas_reduce._src.primitive import auto, cards, shards
+from pallas_reduce._src.primitive import cards
+from pallas_reduce._src.primitive.buffers.surroundings import surroundings_of
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.shards import Runner
-from pallas_reduce._src.primitive.surroundings import surroundings_of
+from pallas_reduce._src.primitive.meshes import auto, shards
+from pallas_reduce._src.primitive.meshes.shards import Runner
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from jax.interpreters import ad, batching, mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import rules
 from pallas_reduce._src.compat.rules import Dim, Mask
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import dependence, derivatives
 from pallas_reduce._src.program.fold import zero_tangent
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 
 row_map_p = Primitive("row_map")
 

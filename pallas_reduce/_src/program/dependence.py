@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_reduce._src.program import derivatives, jaxprs, tracing
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.jaxprs.evaluation import negate, those_where
+from pallas_reduce._src.program import derivatives, tracing
 from pallas_reduce._src.program.derivatives import Mask
 from pallas_reduce._src.program.fold import is_row
-from pallas_reduce._src.program.jaxprs import negate, those_where
 from pallas_reduce._src.program.program import Program
 
 
@@ -34,8 +35,8 @@ class Split:
 def late_results(program: Program, is_late: Mask) -> Mask:
     """Which results depend on one of the late operands."""
     jaxpr = program.closed.jaxpr
-    reached = jaxprs.downstream(program.closed, those_where(is_late, jaxpr.invars))
-    return tuple(not reached.isdisjoint(jaxprs.variables([y])) for y in jaxpr.outvars)
+    reached = evaluation.downstream(program.closed, those_where(is_late, jaxpr.invars))
+    return tuple(not reached.isdisjoint(evaluation.variables([y])) for y in jaxpr.outvars)
 
 
 @derivatives.cached_on_program
@@ -48,14 +49,14 @@ def split(program: Program, is_late: Mask) -> Split:
     closed = derivatives.with_visible_folds(program, program.closed)
     jaxpr = closed.jaxpr
     results = late_results(program, is_late)
-    late_values = jaxprs.downstream(closed, those_where(is_late, jaxpr.invars))
+    late_values = evaluation.downstream(closed, those_where(is_late, jaxpr.invars))
     folded = [v for eqn in jaxpr.eqns if derivatives.is_fold(eqn) for v in eqn.outvars]
     early_folds = [v for v in folded if v not in late_values and not is_row(v.aval)]
 
     late_wanted = those_where(results, jaxpr.outvars)
-    statistics = jaxprs.frontier(closed, late_wanted, early_folds)
+    statistics = evaluation.frontier(closed, late_wanted, early_folds)
     early_wanted = [*those_where(negate(results), jaxpr.outvars), *statistics]
-    early_given = jaxprs.frontier(closed, early_wanted, jaxpr.invars)
+    early_given = evaluation.frontier(closed, early_wanted, jaxpr.invars)
 
     part = dataclasses.replace(program, origins=program.origins or (program,))
     early = tracing.extract(closed, early_given, early_wanted)

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.program import fillers, groups, jaxprs, ties, tracing
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
+from pallas_reduce._src.program import fillers, groups, ties, tracing
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.forms import Form, form_of
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
 from pallas_reduce._src.program.poison import times_unless_zero_p
 from pallas_reduce._src.program.program import Program
 
@@ -92,11 +94,11 @@ def with_visible_folds(program: Program, jvp: compat.Jaxpr) -> compat.Jaxpr:
     def apply(eqn: compat.Equation, args: list[Any]) -> list[Any]:
         if id(eqn) not in bodies:
             return compat.rebind(eqn, args)
-        return _with_rule_of(eqn, jaxprs.call(bodies[id(eqn)], lax.stop_gradient(args)), args)
+        return _with_rule_of(eqn, evaluation.call(bodies[id(eqn)], lax.stop_gradient(args)), args)
 
     if not bodies:
         return jvp
-    return tracing.trace(lambda *args: jaxprs.call(jvp, args, apply), jvp.in_avals)
+    return tracing.trace(lambda *args: evaluation.call(jvp, args, apply), jvp.in_avals)
 
 
 def is_fold(eqn: compat.Equation) -> bool:
@@ -114,7 +116,7 @@ def _forward_part(
     """Maps `xs` to `ys`, the `new` statistics, and the codes of those that are `coded`."""
 
     def forward(*args: Any) -> list[Any]:
-        values = jaxprs.evaluate(jvp, dict(zip(xs, args, strict=True)), [*ys, *new])
+        values = evaluation.evaluate(jvp, dict(zip(xs, args, strict=True)), [*ys, *new])
         saved = dict(zip(new, values[len(ys) :], strict=True))
         codes = [fillers.code_of(saved[v]) for v in coded]
         saved.update({v: fillers.finite_part(saved[v]) for v in coded})
@@ -134,7 +136,7 @@ def _linear_part(
         given = dict(zip([*cut, *dxs], [*args[: len(cut)], *tangents], strict=True))
         for v, code in zip(coded, codes, strict=True):
             given[v] = fillers.restored(given[v], code)
-        return jaxprs.evaluate(jvp, given, dys)
+        return evaluation.evaluate(jvp, given, dys)
 
     codes = [v.aval.update(dtype=fillers.CODE, weak_type=False) for v in coded]
     return tracing.trace(linear, [*(v.aval for v in cut), *codes, *(v.aval for v in dxs)])
@@ -144,7 +146,7 @@ def _push(closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values) -> l
     """The results, and then the tangents of those that are inexact."""
     fixed = those_where(negate(has_tangent), xs)
     results, push = jax.linearize(
-        lambda *moving: jaxprs.call(closed, interleave(has_tangent, moving, fixed)),
+        lambda *moving: evaluation.call(closed, interleave(has_tangent, moving, fixed)),
         *those_where(has_tangent, xs),
     )
     # What is computed from the scales of `quantize`, group by group, has no derivative either.
@@ -168,11 +170,13 @@ def _value_and_gradient(
 
     def scalar(*moving: Any) -> Any:
         given = zip(closed.jaxpr.invars, interleave(has_tangent, moving, fixed), strict=True)
-        return jnp.asarray(jaxprs.evaluate(closed, dict(given), [closed.jaxpr.outvars[result]])[0])
+        return jnp.asarray(
+            evaluation.evaluate(closed, dict(given), [closed.jaxpr.outvars[result]])[0]
+        )
 
     value, push = jax.linearize(scalar, *primals)
     linear = tracing.trace(push, list(map(jax.typeof, primals)))
-    reached = jaxprs.frontier(linear, linear.jaxpr.outvars, linear.jaxpr.invars)
+    reached = evaluation.frontier(linear, linear.jaxpr.outvars, linear.jaxpr.invars)
     gradient = zip(
         linear.jaxpr.invars, jax.linear_transpose(push, *primals)(jnp.ones_like(value)), strict=True
     )
@@ -183,7 +187,7 @@ def _push_by_gradients(
     closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values
 ) -> list[Any]:
     """Like `_push` for scalar results, with each tangent as `sum(gradient * dx)`."""
-    results = jaxprs.call(closed, xs)
+    results = evaluation.call(closed, xs)
     tangents = []
     for k in those_where(_are_inexact(closed), range(len(results))):
         y, gradient = _value_and_gradient(closed, k, has_tangent, xs)
@@ -239,7 +243,7 @@ def with_gradient(program: Program, has_tangent: Mask) -> tuple[Program, Mask]:
     def both(*xs: Any) -> list[Any]:
         value, gradient = _value_and_gradient(closed, 0, has_tangent, xs)
         is_reached.extend(slope is not None for slope in gradient)
-        return [value, *jaxprs.call(closed, xs)[1:], *those_where(is_reached, gradient)]
+        return [value, *evaluation.call(closed, xs)[1:], *those_where(is_reached, gradient)]
 
     wider = dataclasses.replace(program, closed=_traced(program, both, closed.in_avals))
     return wider, tuple(interleave(has_tangent, is_reached, [False] * len(has_tangent)))
@@ -266,19 +270,19 @@ def _split(
     dxs = jvp.jaxpr.invars[arity:]
     ys = jvp.jaxpr.outvars[:count]
     dys = jvp.jaxpr.outvars[count:]
-    tangents = jaxprs.downstream(jvp, dxs)
+    tangents = evaluation.downstream(jvp, dxs)
     moves = [not isinstance(dy, Literal) and dy in tangents for dy in dys]
     dys = those_where(moves, dys)
 
     folded = [v for eqn in jvp.jaxpr.eqns if is_fold(eqn) for v in eqn.outvars]
-    savable = jaxprs.downstream(jvp, [*xs, *folded]) - tangents
+    savable = evaluation.downstream(jvp, [*xs, *folded]) - tangents
     scalars = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
     found_again = ties.found_again(jvp, dys, scalars, those_where(unsteady, xs))
     statistics = [v for v in scalars if v not in found_again]
-    offers = [jaxprs.variables(those_where(reusable, ys)), []]
-    cut = min((jaxprs.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
+    offers = [evaluation.variables(those_where(reusable, ys)), []]
+    cut = min((evaluation.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
     new = [v for v in cut if v not in at_hand]
 
@@ -310,7 +314,7 @@ def transpose(program: Program, linear: Mask, has_cotangent: Mask) -> Program:
 
         def push(*tangents: Any) -> list[Any]:
             given = zip(closed.jaxpr.invars, interleave(linear, tangents, fixed), strict=True)
-            return jaxprs.evaluate(
+            return evaluation.evaluate(
                 closed, dict(given), those_where(has_cotangent, closed.jaxpr.outvars)
             )
 
@@ -326,7 +330,7 @@ def prune(program: Program, used: Mask) -> tuple[Program, Mask]:
     """The program for the `used` results alone, and which operands it still needs."""
     jaxpr = program.closed.jaxpr
     wanted = those_where(used, jaxpr.outvars)
-    given = jaxprs.frontier(program.closed, wanted, jaxpr.invars)
+    given = evaluation.frontier(program.closed, wanted, jaxpr.invars)
     needed = tuple(v in given for v in jaxpr.invars)
     if all(used) and all(needed):
         return program, needed

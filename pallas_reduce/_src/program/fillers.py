@@ -13,7 +13,8 @@ from jax import Array
 from jax.extend.core import Literal, Var
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
 
 CODE = np.dtype(np.int8)
 # A finite number has code 0. The others have their sign less this, with a sign of 0 for NaN.

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.monoids import Monoid
 
 Tangents = Sequence[Array | None]

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from jax.extend.core import Var
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.program import jaxprs
+from pallas_reduce._src.jaxprs import evaluation
 from pallas_reduce._src.program.fold import is_row
 
 # Each part of a row, and each scalar of a stack, has code of its own in a kernel.
@@ -52,7 +52,7 @@ def rows_from(closed: compat.Jaxpr, sources: Sequence[Var]) -> set[Var]:
     """The rows among `sources`, and those that are computed from them with no scalar between."""
     rows = {v for v in sources if is_row(v.aval)}
     for eqn in closed.jaxpr.eqns:
-        if rows.intersection(jaxprs.variables(eqn.invars)):
+        if rows.intersection(evaluation.variables(eqn.invars)):
             rows.update(v for v in eqn.outvars if is_row(v.aval))
     return rows
 

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.monoids import Monoid
 from pallas_reduce._src.program.fold import zero_tangent
 

@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import randomness
+from pallas_reduce._src.ir import dtypes
 
 
 def _one_draw_each(keys: Array) -> Array:

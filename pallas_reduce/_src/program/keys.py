@@ -20,9 +20,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, Primitive
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.dtypes import UINT32
-from pallas_reduce._src.program import jaxprs, picks, planes, refusals, tracing
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.ir.dtypes import UINT32
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import picks, planes, refusals, tracing
 
 Words = tuple[Any, Any]
 Dims = frozenset[int]
@@ -196,7 +198,7 @@ def _is_draw(eqn: compat.Equation) -> bool:
 
 def are_in(closed: compat.Jaxpr) -> bool:
     """Whether a program has keys, or the draws of a program that it has taken in."""
-    avals: list[compat.Aval] = [v.aval for v in jaxprs.all_variables(closed)]
+    avals: list[compat.Aval] = [v.aval for v in evaluation.all_variables(closed)]
     if any(dtypes.is_key(aval.dtype) for aval in avals):
         return True
     return any(_is_draw(x) for eqn in closed.jaxpr.eqns for x in tracing.equations_in(eqn))
@@ -244,7 +246,7 @@ def translated(name: str, closed: compat.Jaxpr, grid: Grid, varies: Sequence[Dim
         def apply(eqn: compat.Equation, values: list[Any]) -> list[Any]:
             return translator.apply(eqn, values, dims_of(eqn.invars[:2]))
 
-        return jaxprs.call(closed, given, jaxprs.at_its_source(apply))
+        return evaluation.call(closed, given, evaluation.at_its_source(apply))
 
     coordinate = jax.core.ShapedArray((), UINT32)
     with tracing.precision(tracing.has_64_bits(closed)), compat.unchecked_types():

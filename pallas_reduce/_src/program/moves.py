@@ -11,7 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program import picks, selection
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.forms import MOST_STACKED, is_stackable

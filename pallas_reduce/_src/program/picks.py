@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 
 
 def picked(row: Array, index: Array) -> Array:

@@ -17,7 +17,8 @@ from jax.extend.core import Primitive
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import vocabulary
-from pallas_reduce._src.program import jaxprs, tracing
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import tracing
 
 COUNT = 2
 
@@ -55,7 +56,7 @@ def _plane_of(x: Any, plane: int) -> Any:
 def _apply(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if name == "jit" and _draws_planes(eqn):
-        return jaxprs.call(eqn.params["jaxpr"], args, _apply)
+        return evaluation.call(eqn.params["jaxpr"], args, _apply)
     result = eqn.outvars[0].aval
     if name == "random_bits" and _has_planes(result):
         each = dict(shape=result.shape[1:], dtype=result.dtype)
@@ -65,7 +66,7 @@ def _apply(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
     if not any(isinstance(x, _Planes) for x in args):
         return compat.rebind(eqn, args)
     if name == "jit":
-        return jaxprs.call(eqn.params["jaxpr"], args, _apply)
+        return evaluation.call(eqn.params["jaxpr"], args, _apply)
     if vocabulary.is_elementwise(name):
         rows = [compat.rebind(eqn, [_plane_of(x, i) for x in args])[0] for i in range(COUNT)]
         return [_Planes(rows)]
@@ -82,6 +83,6 @@ def as_rows(nested: compat.Jaxpr) -> compat.Jaxpr:
         return nested
 
     def run(*args: Array) -> list[Any]:
-        return list(map(_whole, jaxprs.call(nested, args, jaxprs.at_its_source(_apply))))
+        return list(map(_whole, evaluation.call(nested, args, evaluation.at_its_source(_apply))))
 
     return tracing.trace(run, nested.in_avals)

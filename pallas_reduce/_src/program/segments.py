@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.program import refusals
 from pallas_reduce._src.program.forms import MOST_PARTS, MOST_STACKED

@@ -12,7 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program import picks
 from pallas_reduce._src.program.fold import zero_tangent
 

@@ -13,7 +13,8 @@ from jax.extend.core import Literal, Var
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import monoids, vocabulary
-from pallas_reduce._src.program import forms, jaxprs, tracing
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import forms, tracing
 from pallas_reduce._src.program.fold import is_row
 
 _EXTREMES = (monoids.MAX, monoids.MIN, monoids.PEAK)
@@ -32,10 +33,10 @@ def _is_pick(eqn: compat.Equation, producers: Mapping[Var, compat.Equation]) -> 
     """Whether this is a sum that takes one value of a row, as in `x[i]`."""
     if eqn.primitive.name != "reduce_sum":
         return False
-    selecting = next((producers.get(v) for v in jaxprs.variables(eqn.invars)), None)
+    selecting = next((producers.get(v) for v in evaluation.variables(eqn.invars)), None)
     if selecting is None or selecting.primitive.name != "select_n":
         return False
-    comparing = next((producers.get(v) for v in jaxprs.variables(selecting.invars[:1])), None)
+    comparing = next((producers.get(v) for v in evaluation.variables(selecting.invars[:1])), None)
     return comparing is not None and comparing.primitive.name == "eq"
 
 
@@ -61,7 +62,7 @@ def _comparisons_with(
     gaps: set[Var] = set()
     for eqn in closed.jaxpr.eqns:
         name = eqn.primitive.name
-        operands = jaxprs.variables(eqn.invars)
+        operands = evaluation.variables(eqn.invars)
         has_level = not levels.isdisjoint(operands)
         if rows.isdisjoint(eqn.outvars):
             levels.update(eqn.outvars if has_level else ())
@@ -86,17 +87,17 @@ def found_again(
     """
     eqns = jvp.jaxpr.eqns
     rounded = (v for eqn in eqns if not _only_moves_bits(eqn) for v in eqn.outvars)
-    inexact = jaxprs.downstream(jvp, [*rounded, *unsteady])
-    from_unsteady = jaxprs.downstream(jvp, unsteady)
+    inexact = evaluation.downstream(jvp, [*rounded, *unsteady])
+    from_unsteady = evaluation.downstream(jvp, unsteady)
     rows = forms.rows_from(jvp, jvp.jaxpr.invars)
     producers = {v: eqn for eqn in eqns for v in eqn.outvars}
     extremes = []
     for eqn in eqns:
-        operands = jaxprs.variables(eqn.invars)
+        operands = evaluation.variables(eqn.invars)
         if eqn.params.get("for_ties") and inexact.intersection(operands):
             extremes.append(eqn.outvars[0])
         elif from_unsteady.intersection(operands) and (members := _members(eqn, producers)):
             compared = list(_comparisons_with(jvp, members, rows))
-            if set(compared).intersection(jaxprs.frontier(jvp, tangents, [*saved, *compared])):
+            if set(compared).intersection(evaluation.frontier(jvp, tangents, [*saved, *compared])):
                 extremes += members
-    return jaxprs.downstream(jvp, extremes)
+    return evaluation.downstream(jvp, extremes)

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import Literal, Var
 from jax.typing import ArrayLike
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import monoids, nodes, selection, threefry, vocabulary
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection, threefry, vocabulary
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Packing, Part

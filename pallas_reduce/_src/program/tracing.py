@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.ir import monoids, vocabulary
-from pallas_reduce._src.program import jaxprs, moves, refusals
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes, monoids, vocabulary
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import moves, refusals
 from pallas_reduce._src.program.fold import fold, is_row, positions
 
 # Operations that change a value's shape or label, but not what it holds.
@@ -156,7 +157,7 @@ def _reduction(eqn: compat.Equation, args: Sequence[Array]) -> Array:
     return x.astype(result.dtype).reshape(result.shape)
 
 
-def _inliner(with_rules: bool) -> jaxprs.Apply:
+def _inliner(with_rules: bool) -> evaluation.Apply:
     def apply(eqn: compat.Equation, args: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         inner = _callee(eqn)
@@ -167,9 +168,9 @@ def _inliner(with_rules: bool) -> jaxprs.Apply:
         if inner is None or (with_rules and name == "custom_jvp_call"):
             return compat.rebind(eqn, args)
         if name != "row_map":
-            return jaxprs.call(inner, args, apply)
+            return evaluation.call(inner, args, apply)
         args = [jnp.reshape(x, a.shape) for x, a in zip(args, inner.in_avals, strict=True)]
-        outs = zip(jaxprs.call(inner, args, apply), eqn.outvars, strict=True)
+        outs = zip(evaluation.call(inner, args, apply), eqn.outvars, strict=True)
         return [jnp.reshape(y, v.aval.shape) for y, v in outs]
 
     return apply
@@ -217,7 +218,7 @@ def _operations(closed: compat.Jaxpr, known: dict[compat.Jaxpr, int]) -> int:
 
 
 def has_64_bits(closed: compat.Jaxpr) -> bool:
-    if any(getattr(v.aval, "dtype", None) in _OF_64_BITS for v in jaxprs.all_variables(closed)):
+    if any(getattr(v.aval, "dtype", None) in _OF_64_BITS for v in evaluation.all_variables(closed)):
         return True
     return any(has_64_bits(f) for f in map(_callee, closed.jaxpr.eqns) if f is not None)
 
@@ -243,9 +244,9 @@ def inline(
     if not with_rules:
         nested = compat.expand_high(nested)
     _check(nested, name, length, with_keys=with_keys)
-    apply = jaxprs.at_its_source(_inliner(with_rules))
+    apply = evaluation.at_its_source(_inliner(with_rules))
     with precision(has_64_bits(nested)):
-        return trace(lambda *args: finish(jaxprs.call(nested, args, apply)), nested.in_avals)
+        return trace(lambda *args: finish(evaluation.call(nested, args, apply)), nested.in_avals)
 
 
 def is_quantized(closed: compat.Jaxpr, atom: compat.Atom) -> bool:
@@ -291,7 +292,7 @@ def extract(
 
     def part(*args: Any) -> list[Any]:
         values = dict(zip(given, args, strict=True))
-        return jaxprs.evaluate(closed, values, wanted, jaxprs.at_its_source(compat.rebind))
+        return evaluation.evaluate(closed, values, wanted, evaluation.at_its_source(compat.rebind))
 
     with precision(has_64_bits(closed)):
         return trace(part, [v.aval for v in given])

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
-from pallas_reduce._src.ir import monoids, nodes, selection, vocabulary
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection, vocabulary
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node, apply, compare, convert
 from pallas_reduce._src.passes import folds

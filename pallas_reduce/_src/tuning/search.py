@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import compat, dtypes, explain
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends import choice, execute, planning
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, OPTIONS
+from pallas_reduce._src.explain import report
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
@@ -149,7 +151,7 @@ class _Call:
 
 def _tunable_calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[_Call]:
     calls = {}
-    for problem, requested, target in explain.calls_in(fn, args, None):
+    for problem, requested, target in report.calls_in(fn, args, None):
         default = choice.choose(problem, requested, target, tuned=False).plan
         # Kernels that must agree on the bits of a function cannot change their back end alone.
         is_free = requested == "auto" and problem.graph.whole is None

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan.problem import Problem
 
 # A program that reads the result next gains from this share of the L3 cache on.

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pallas_reduce._src.dtypes import FLOAT32, FLOAT64
 from pallas_reduce._src.ir import formulas, nodes
+from pallas_reduce._src.ir.dtypes import FLOAT32, FLOAT64
 from pallas_reduce._src.ir.nodes import Node, apply, compare, polynomial, select
 
 # For float64, ln 2 in two parts. The first has few bits, so its product with an exponent is exact.

@@ -10,11 +10,10 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm import bypass
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
-from pallas_reduce._src.ir import nodes, vocabulary
+from pallas_reduce._src.ir import dtypes, nodes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots, picks
 from pallas_reduce._src.plan.plan import Buffer

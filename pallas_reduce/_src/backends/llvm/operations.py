@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import ByKind, instruction
 from pallas_reduce._src.backends.llvm import functions
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import dtypes, vocabulary
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 

@@ -10,11 +10,10 @@ import dataclasses
 import math
 import operator
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.llvm import chunks, host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones

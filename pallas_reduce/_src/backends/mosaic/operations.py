@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import ByKind, instruction
-from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.ir import dtypes, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 
 # In MLIR's `arith` dialect. LLVM never fuses a product of these into a sum by itself.

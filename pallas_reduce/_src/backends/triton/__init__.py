@@ -11,10 +11,9 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends import base
 from pallas_reduce._src.backends.triton import notice, planner
-from pallas_reduce._src.ir import float8, vocabulary
+from pallas_reduce._src.ir import dtypes, float8, vocabulary
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.passes.pipeline import Machine
 

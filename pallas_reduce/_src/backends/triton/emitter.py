@@ -14,10 +14,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.triton import tiles
 from pallas_reduce._src.backends.triton.planner import TritonKernel
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan.problem import Shape, cdiv, strides, with_ones
 

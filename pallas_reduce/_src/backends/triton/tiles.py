@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.xla import arrays
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.nodes import Node
 
 Environment = dict[Node, Array]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import dtypes
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.nodes import Node
 
 _RENAMED: dict[str, Callable[..., Array]] = {

@@ -6,8 +6,7 @@ guards on the peaks of a few long rows. A softmax needs none: an infinite peak m
 
 from __future__ import annotations
 
-from pallas_reduce._src import dtypes
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.graph import Graph, Strictness
 from pallas_reduce._src.ir.nodes import Node
 

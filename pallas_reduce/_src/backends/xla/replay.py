@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends.xla.arrays import (
     REDUCERS,
     elementwise,
@@ -18,7 +18,7 @@ from pallas_reduce._src.backends.xla.arrays import (
     rounded_to,
     settled,
 )
-from pallas_reduce._src.ir import monoids, nodes, selection, strictness
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import picks, tables
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, with_ones

@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from pallas_reduce._src.backends.llvm.emitter.vectors import WORD, Builder, Value, paired, splat
-from pallas_reduce._src.dtypes import BFLOAT16, FLOAT32, UINT32
+from pallas_reduce._src.ir.dtypes import BFLOAT16, FLOAT32, UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 _ROUND = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"

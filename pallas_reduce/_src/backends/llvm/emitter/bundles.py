@@ -13,11 +13,11 @@ from contextlib import AbstractContextManager
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Item
 from pallas_reduce._src.backends.llvm.emitter.rows import Row
 from pallas_reduce._src.backends.llvm.emitter.vectors import BYTE, Builder, Value, element_type
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.nodes import Node
 
 # Opens a loop over the bundle's rows. Its argument says whether the rows' results are written.

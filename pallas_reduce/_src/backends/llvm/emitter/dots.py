@@ -14,7 +14,6 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.nibbles import NibbleItem
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
@@ -26,7 +25,7 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
     splat,
 )
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.dots import Factors

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
     BYTE,
     INDEX,
@@ -22,7 +21,7 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
     splat,
 )
 from pallas_reduce._src.backends.llvm.kernel import always_computed, is_rare
-from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part

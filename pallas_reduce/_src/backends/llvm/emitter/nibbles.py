@@ -11,12 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, Value, splat
 from pallas_reduce._src.backends.llvm.kernel import NIBBLE_LANES
-from pallas_reduce._src.dtypes import FLOAT32, UINT32
-from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir import dtypes, nodes
+from pallas_reduce._src.ir.dtypes import FLOAT32, UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 _WORDS = NIBBLE_LANES // 4

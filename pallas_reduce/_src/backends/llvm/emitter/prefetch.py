@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, Builder
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan.problem import cdiv, strides
 
 _LEAD_BYTES = 8192

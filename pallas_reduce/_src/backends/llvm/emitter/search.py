@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item
 from pallas_reduce._src.backends.llvm.emitter.totals import Totals
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, WORD, Value, splat
-from pallas_reduce._src.ir import monoids, nodes, selection
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
 
 Sweep = Callable[[Sequence[Node], Callable[[Coordinates, list[Value]], None]], None]

@@ -11,11 +11,10 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import ArrayLike
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import instruction
 from pallas_reduce._src.backends.llvm import functions, operations
-from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT32
-from pallas_reduce._src.ir import float8, nodes
+from pallas_reduce._src.ir import dtypes, float8, nodes
+from pallas_reduce._src.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 Value = Any  # An `ir.Value`, but llvmlite has no type information.

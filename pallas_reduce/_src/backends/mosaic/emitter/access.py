@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import float8, instructions, odd_rows, words
 from pallas_reduce._src.backends.mosaic.emitter.geometry import Rows, Thread, Tile, VectorPlace
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import Value, apply, convert
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.float8 import DTYPES as FLOAT8
 from pallas_reduce._src.ir.float8 import E2M1
 from pallas_reduce._src.plan.problem import Access, Shape, strides

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import (
     evaluate,
     exchange,
@@ -24,7 +23,7 @@ from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.sums import Accumulators, Sums
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
-from pallas_reduce._src.ir import monoids, nodes, selection
+from pallas_reduce._src.ir import dtypes, monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots, picks, tables
 from pallas_reduce._src.plan.problem import strides

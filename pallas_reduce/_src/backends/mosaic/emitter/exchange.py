@@ -12,7 +12,7 @@ from pallas_reduce._src.backends.mosaic.emitter.geometry import Thread
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import FOLD_WORDS, MBARRIER_BYTES, WARP
-from pallas_reduce._src.dtypes import UINT32
+from pallas_reduce._src.ir.dtypes import UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 

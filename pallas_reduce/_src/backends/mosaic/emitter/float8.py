@@ -9,8 +9,8 @@ import numpy as np
 from pallas_reduce._src.backends.mosaic.emitter import evaluate, instructions, values, words
 from pallas_reduce._src.backends.mosaic.emitter.values import Value, constant
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
-from pallas_reduce._src.dtypes import FLOAT16, FLOAT32, INT32
 from pallas_reduce._src.ir import float8
+from pallas_reduce._src.ir.dtypes import FLOAT16, FLOAT32, INT32
 from pallas_reduce._src.ir.nodes import Node
 
 _NAMES = {float8.E4M3: "e4m3", float8.E5M2: "e5m2"}

@@ -9,7 +9,7 @@ import operator
 from pallas_reduce._src.backends.mosaic.emitter import instructions, values
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant, convert
 from pallas_reduce._src.backends.mosaic.planner.kernel import STUB_VECTORS, WARP, GpuKernel
-from pallas_reduce._src.dtypes import UINT32, UINT64
+from pallas_reduce._src.ir.dtypes import UINT32, UINT64
 from pallas_reduce._src.plan.problem import cdiv
 
 

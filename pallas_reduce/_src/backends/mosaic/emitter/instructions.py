@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, gpu, llvm
 
 from pallas_reduce._src.backends.mosaic.emitter import values
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant, mlir_type, ptx
-from pallas_reduce._src.dtypes import BOOL, UINT32, UINT64
+from pallas_reduce._src.ir.dtypes import BOOL, UINT32, UINT64
 
 WIDEST = 16
 

@@ -18,7 +18,7 @@ from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, apply, select, when
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
 from pallas_reduce._src.backends.mosaic.planner.kernel import WARP
-from pallas_reduce._src.dtypes import UINT32
+from pallas_reduce._src.ir.dtypes import UINT32
 
 
 class Memory(Protocol):

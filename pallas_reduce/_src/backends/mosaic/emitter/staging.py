@@ -14,7 +14,7 @@ from pallas_reduce._src.backends.mosaic.emitter.odd_rows import Source
 from pallas_reduce._src.backends.mosaic.emitter.values import TRUE, Value, constant
 from pallas_reduce._src.backends.mosaic.emitter.words import Words
 from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, Staging
-from pallas_reduce._src.dtypes import UINT32
+from pallas_reduce._src.ir.dtypes import UINT32
 from pallas_reduce._src.ir.nodes import Node
 
 # The address and the size of each part of a vector in shared memory.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import exchange, values
 from pallas_reduce._src.backends.mosaic.emitter.access import Cell, GlobalArray
 from pallas_reduce._src.backends.mosaic.emitter.geometry import (
@@ -17,6 +16,7 @@ from pallas_reduce._src.backends.mosaic.emitter.geometry import (
 from pallas_reduce._src.backends.mosaic.emitter.instructions import Address
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.row_sums import GroupSum, PeriodicSum
+from pallas_reduce._src.ir import dtypes
 
 # A result, a tile's slot or a turn of a periodic sum's cycle, and a cell.
 Key = tuple[int, int, Cell]

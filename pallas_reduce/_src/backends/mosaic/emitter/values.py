@@ -16,10 +16,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, scf
 from numpy.typing import ArrayLike
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import instruction
 from pallas_reduce._src.backends.mosaic import operations
-from pallas_reduce._src.dtypes import BOOL, FLOAT32, UINT32
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.ir.dtypes import BOOL, FLOAT32, UINT32
 from pallas_reduce._src.ir.vocabulary import COMPARISONS
 
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.mosaic.emitter import instructions, values
 from pallas_reduce._src.backends.mosaic.emitter.values import Value, bitcast, constant, convert
-from pallas_reduce._src.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT32, UINT64
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT32, UINT64
 
 Words = list[Value]
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Request, Split, TooLargeError
 from pallas_reduce._src.backends.mosaic.planner import teams
 from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange, Finish, GpuKernel, Staging
 from pallas_reduce._src.backends.mosaic.planner.thresholds import thresholds_for
-from pallas_reduce._src.ir import float8
+from pallas_reduce._src.ir import dtypes, float8
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import KIB, Gpu
 from pallas_reduce._src.plan.plan import Role

@@ -8,10 +8,9 @@ import functools
 import itertools
 import math
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.gpu_buffers import result_buffers
 from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, Team, row_sum
-from pallas_reduce._src.ir import monoids
+from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.selection import Search
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Access, Problem, cdiv, with_ones

@@ -9,11 +9,11 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.backends.base import Split
 from pallas_reduce._src.backends.mosaic.planner import row_sums
 from pallas_reduce._src.backends.mosaic.planner.kernel import WARP, GpuKernel
 from pallas_reduce._src.backends.mosaic.planner.thresholds import Thresholds, thresholds_for
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import Gpu
 from pallas_reduce._src.plan.problem import SHARED_VECTORS, Problem, cdiv, next_power_of_two

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 # Their results are never their operands.
 FRESH = ("row_map", "dot_general")

@@ -13,8 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.primitive.call import mesh_axes
 
 _CALLS = frozenset(

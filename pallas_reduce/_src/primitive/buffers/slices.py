@@ -10,8 +10,8 @@ import collections
 import itertools
 from collections.abc import Iterator
 
-from pallas_reduce._src.primitive import aliases
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers import aliases
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 # XLA merges two products only if one of them has at most this much in its operands and result.
 _MERGED_BITS = 8 * 64 * 2**20

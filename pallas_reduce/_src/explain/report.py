@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_reduce._src import advice, compat, remarks, step_tracing
+from pallas_reduce._src import compat
+from pallas_reduce._src.accelerate import remarks
 from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.backends.choice import choose
 from pallas_reduce._src.compat import equations
+from pallas_reduce._src.explain import advice, step_tracing
 from pallas_reduce._src.head.lowering import expanded
 from pallas_reduce._src.head.primitive import head_p
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
-from pallas_reduce._src.primitive import auto, lowering
+from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.primitive.meshes import auto
 from pallas_reduce._src.primitive.row_map import row_map_p
 
 # An equation, after those that it lies in.

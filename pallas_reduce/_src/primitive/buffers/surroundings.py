@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import nesting
-from pallas_reduce._src.primitive import alignment, dataflow, donation, overlap, slices
-from pallas_reduce._src.primitive.aliases import Aliases
+from pallas_reduce._src.primitive.buffers import alignment, dataflow, donation, overlap, slices
+from pallas_reduce._src.primitive.buffers.aliases import Aliases
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from pallas_reduce._src import compat, config, dtypes
-from pallas_reduce._src.arguments import AxisName
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends.catalog import BACKENDS
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.frontend.arguments import AxisName
+from pallas_reduce._src.frontend.row_space import Rows
+from pallas_reduce._src.frontend.trace_rows import Finish, trace_rows
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
 from pallas_reduce._src.primitive.bind import bind
-from pallas_reduce._src.program import jaxprs
 from pallas_reduce._src.program.forms import Form, form_of
-from pallas_reduce._src.row_space import Rows
-from pallas_reduce._src.trace_rows import Finish, trace_rows
 
 
 def _dropped(seen: compat.Aval, axes: tuple[int, ...]) -> tuple[int, ...]:
@@ -48,7 +50,7 @@ def map_rows(
     rows = Rows.of(name, entries if has_tables else arrays, axes, axis_name)
 
     def with_gaps(*given: Array) -> Any:
-        return fn(*jaxprs.interleave(is_present, given, [None] * len(operands)))
+        return fn(*evaluation.interleave(is_present, given, [None] * len(operands)))
 
     traced = trace_rows(name, with_gaps, arrays, list(map(rows.as_seen, arrays)), rows, finish)
     backend = config.current_backend()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 # XLA never fuses these into their neighbours, so each has its own memory and its own time.
 _UNFUSED = ("row_map", "dot_general", "head")

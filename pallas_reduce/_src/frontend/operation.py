@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from pallas_reduce._src import compat, config
-from pallas_reduce._src.arguments import as_array, as_operand, static_axis, unwrapped
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat.staging import is_staging
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.frontend.arguments import as_array, as_operand, static_axis, unwrapped
 
 T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray)

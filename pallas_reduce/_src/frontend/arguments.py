@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_reduce._src import dtypes
 from pallas_reduce._src.head.logits import Logits
+from pallas_reduce._src.ir import dtypes
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | tuple[Hashable, ...]

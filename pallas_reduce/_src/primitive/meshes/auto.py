@@ -29,9 +29,9 @@ from pallas_reduce._src.backends.catalog import FALLBACK
 from pallas_reduce._src.compat import partitioner
 from pallas_reduce._src.compat.partitioner import HloShape, HloSharding
 from pallas_reduce._src.plan.target import Target
-from pallas_reduce._src.primitive import auto_keys, auto_layouts, shards
-from pallas_reduce._src.primitive.auto_layouts import Devices, Layout
 from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.primitive.meshes import auto_keys, auto_layouts, shards
+from pallas_reduce._src.primitive.meshes.auto_layouts import Devices, Layout
 
 _CUSTOM_CALL = "row_map_on_auto_mesh"
 # One device's module, the shardings that it takes, and the sharding of its results.

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes, labels
-from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import labels
+from pallas_reduce._src.frontend.arguments import AxisName, Operand
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan.problem import Shape, with_ones
 from pallas_reduce._src.program import forms, keys
 from pallas_reduce._src.program.forms import Form

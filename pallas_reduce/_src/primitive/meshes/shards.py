@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
-from pallas_reduce._src.ir import nodes
+from pallas_reduce._src.ir import dtypes, nodes
 from pallas_reduce._src.ir.graph import Graph, Output, Strictness
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part

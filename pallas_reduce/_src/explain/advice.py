@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.primitive import dataflow
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers import dataflow
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 _VERBS = {
     "convert_element_type": "cast",

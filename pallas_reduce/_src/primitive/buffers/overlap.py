@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from pallas_reduce._src.primitive import aliases
-from pallas_reduce._src.primitive.aliases import Aliases
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers import aliases
+from pallas_reduce._src.primitive.buffers.aliases import Aliases
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 _ANY = "any array"
 

@@ -15,10 +15,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 from jax.extend.core import Literal
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.primitive import aliases
-from pallas_reduce._src.primitive.aliases import Aliases
-from pallas_reduce._src.primitive.dataflow import Body, Buffer, Use, local_shape
+from pallas_reduce._src import compat
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.primitive.buffers import aliases
+from pallas_reduce._src.primitive.buffers.aliases import Aliases
+from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use, local_shape
 
 _BOUNDARY_BITS = 8 * 256
 

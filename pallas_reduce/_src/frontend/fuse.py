@@ -14,14 +14,16 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_reduce._src import arguments, compat, config, dtypes, raw_keys, result_dtypes
-from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import randomness
+from pallas_reduce._src.frontend import arguments, config, raw_keys, result_dtypes
+from pallas_reduce._src.frontend.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.frontend.map_logits import has_logits, map_logits
+from pallas_reduce._src.frontend.map_rows import map_rows, widen
+from pallas_reduce._src.frontend.result_dtypes import OutDtype
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.map_logits import has_logits, map_logits
-from pallas_reduce._src.map_rows import map_rows, widen
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program.fold import is_row
-from pallas_reduce._src.result_dtypes import OutDtype
 
 
 def _rounded(y: Array, dtype: DTypeLike | None) -> Array:

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_reduce._src import compat, dtypes
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat.casts import is_users_cast
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program import tracing
 
 # One dtype for all float results, or a tree like theirs, in which None leaves a result unrounded.

@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import compat, dtypes, labels
-from pallas_reduce._src.arguments import Operand
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat.casts import is_users_cast
-from pallas_reduce._src.ir import float8
+from pallas_reduce._src.frontend import labels
+from pallas_reduce._src.frontend.arguments import Operand
+from pallas_reduce._src.frontend.row_space import Rows, mismatch
+from pallas_reduce._src.ir import dtypes, float8
+from pallas_reduce._src.jaxprs import evaluation
 from pallas_reduce._src.program import (
     forms,
     interning,
-    jaxprs,
     key_reuse,
     keys,
     planes,
@@ -27,7 +29,6 @@ from pallas_reduce._src.program import (
 )
 from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.program import Program
-from pallas_reduce._src.row_space import Rows, mismatch
 
 # Maps a function's results, and whether each leaf is from `quantize`, to the call's results.
 Finish = Callable[[Any, list[bool]], Any]
@@ -121,7 +122,7 @@ def _with_forms(
 
     def run(*args: Array) -> list[Array]:
         operands = [x.reshape(aval.shape) for x, aval in zip(args, closed.in_avals, strict=True)]
-        results = jaxprs.call(closed, operands, jaxprs.at_its_source(compat.rebind))
+        results = evaluation.call(closed, operands, evaluation.at_its_source(compat.rebind))
         pairs = zip(map(jnp.asarray, results), wanted, strict=True)
         return [y.reshape(shape_of(y, form)) for y, form in pairs]
 

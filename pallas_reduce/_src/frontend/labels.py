@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pallas_reduce._src import compat, dtypes
-from pallas_reduce._src.arguments import Operand
-from pallas_reduce._src.program import forms, jaxprs
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend.arguments import Operand
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import forms
 
 
 def _is_one_for_each_row(x: Operand, operands: Sequence[Operand], axis: int) -> bool:
@@ -57,7 +59,7 @@ def _is_used_as_a_stack(closed: compat.Jaxpr, i: int) -> bool:
     if not own.isdisjoint(forms.rows_from(closed, others)):
         return False
     sliced = (eqn.invars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "slice")
-    return not own.isdisjoint(jaxprs.variables([*sliced, *jaxpr.outvars]))
+    return not own.isdisjoint(evaluation.variables([*sliced, *jaxpr.outvars]))
 
 
 def check_uses(

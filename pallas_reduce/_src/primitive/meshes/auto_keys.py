@@ -22,10 +22,10 @@ from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.plan.problem import Shape
 from pallas_reduce._src.plan.target import Target
-from pallas_reduce._src.primitive.auto_layouts import Devices
 from pallas_reduce._src.primitive.call import Call
+from pallas_reduce._src.primitive.meshes.auto_layouts import Devices
 
-_PACKAGE = pathlib.Path(__file__).parent.parent
+_PACKAGE = pathlib.Path(__file__).parents[2]
 # How often this process has lowered each program for a mesh that it shares with others.
 _lowerings: collections.Counter[str] = collections.Counter()
 

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import arguments, dtypes
-from pallas_reduce._src.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.frontend import arguments
+from pallas_reduce._src.frontend.arguments import Axis, AxisName, Operand
+from pallas_reduce._src.frontend.row_space import Rows
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.program import jaxprs, planes, tracing
-from pallas_reduce._src.row_space import Rows
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import planes, tracing
 
 _WORDS = jax.ShapeDtypeStruct((2,), dtypes.UINT32)
 
@@ -37,7 +39,7 @@ def among(
 ) -> list[bool]:
     """Returns, for each operand, whether `fn` uses it as a raw key."""
     could_be = list(map(_could_be_keys, operands))
-    others = jaxprs.those_where(jaxprs.negate(could_be), operands)
+    others = evaluation.those_where(evaluation.negate(could_be), operands)
     if not others or not any(could_be):
         return [False] * len(operands)
     try:
@@ -49,7 +51,7 @@ def among(
     except Exception:  # Then they are rows, or the call itself reports the fault.
         return [False] * len(operands)
     wraps = (eqn for eqn in flat.jaxpr.eqns if eqn.primitive.name == "random_wrap")
-    wrapped = jaxprs.variables(tracing.source_of(flat, eqn.invars[0]) for eqn in wraps)
+    wrapped = evaluation.variables(tracing.source_of(flat, eqn.invars[0]) for eqn in wraps)
     return [could and v in wrapped for could, v in zip(could_be, flat.jaxpr.invars, strict=True)]
 
 
@@ -71,5 +73,5 @@ def as_given(x: Array, is_raw: bool) -> Array:
 
 def as_typed(operands: Sequence[Any], are_raw: Sequence[bool]) -> list[Operand]:
     """The operands, with typed keys in place of the raw ones."""
-    rank = max(x.ndim for x in jaxprs.those_where(jaxprs.negate(are_raw), operands))
+    rank = max(x.ndim for x in evaluation.those_where(evaluation.negate(are_raw), operands))
     return [_typed(x, rank) if is_raw else x for x, is_raw in zip(operands, are_raw, strict=True)]

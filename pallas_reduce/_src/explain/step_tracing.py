@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from pallas_reduce._src import compat, modules
+from pallas_reduce._src import compat
+from pallas_reduce._src.accelerate import modules
 from pallas_reduce._src.compat import equations
-from pallas_reduce._src.program.jaxprs import interleave, negate, those_where
+from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 
 _ARRAYS = (jax.Array, jax.Ref, np.ndarray, jax.ShapeDtypeStruct)
 _NUMBERS = (np.generic, bool, int, float, complex)

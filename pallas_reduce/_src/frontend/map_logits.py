@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_reduce._src import compat, config, dtypes
-from pallas_reduce._src.arguments import AxisName, Operand
+from pallas_reduce._src import compat
+from pallas_reduce._src.frontend import config
+from pallas_reduce._src.frontend.arguments import AxisName, Operand
+from pallas_reduce._src.frontend.row_space import Rows, mismatch
+from pallas_reduce._src.frontend.trace_rows import Finish, trace_rows
 from pallas_reduce._src.head.bind import bind
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.program import interning, jaxprs, picks, tracing
+from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.program import interning, picks, tracing
 from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.poison import nan_unless
 from pallas_reduce._src.program.program import Program
-from pallas_reduce._src.row_space import Rows, mismatch
-from pallas_reduce._src.trace_rows import Finish, trace_rows
 
 
 def has_logits(operands: Sequence[Operand | None]) -> bool:
@@ -95,7 +98,7 @@ def _without_stacks(program: Program, operands: Sequence[Any]) -> tuple[Program,
             else next(given)
             for aval in closed.in_avals
         ]
-        results = map(jnp.asarray, jaxprs.call(closed, stacks))
+        results = map(jnp.asarray, evaluation.call(closed, stacks))
         return [x for y in results for x in (picks.unstacked(y) if _is_stack(y) else [y])]
 
     with program.precision():

@@ -1,0 +1,1 @@
+"""What `explain` reports about a step."""

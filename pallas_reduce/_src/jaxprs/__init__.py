@@ -1,0 +1,1 @@
+"""Reading any jaxpr: the names of JAX's primitives, who reads what, and evaluation."""

@@ -1,0 +1,1 @@
+"""What a call learns from the whole program about its buffers."""
