@@ -13,9 +13,10 @@ from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Flow, Site
 from pallas_reduce._src.compat import Atom
 from pallas_reduce._src.ir import vocabulary
+from pallas_reduce._src.jaxprs import names
 
 _MOST_READERS = 128
-_CHOICES = frozenset({"max", "min", *kinds.MARKERS, *kinds.MOVES})
+_CHOICES = frozenset({"max", "min", *names.MARKERS, *names.MOVES})
 
 
 def _keeps_values(site: Site) -> bool:

@@ -11,11 +11,12 @@ from jax.extend.core import Literal, Var
 from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.jaxprs.evaluation import variables
 
 # A larger function, such as a layer, is rewritten once, however often it is called.
 _MOST_INLINED = 128
-_PLAIN = kinds.REDUCTIONS | kinds.MOVES | {"broadcast_in_dim", "custom_jvp_call", "iota", "row_map"}
+_PLAIN = names.REDUCTIONS | names.MOVES | {"broadcast_in_dim", "custom_jvp_call", "iota", "row_map"}
 _PLAIN |= {"random_unwrap", "random_wrap"}
 _sizes: weakref.WeakKeyDictionary[compat.Jaxpr, float] = weakref.WeakKeyDictionary()
 

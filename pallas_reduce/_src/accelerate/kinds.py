@@ -14,21 +14,10 @@ from pallas_reduce._src.backends.base import KERNEL_DTYPES
 from pallas_reduce._src.compat import Atom, Equation, equations
 from pallas_reduce._src.frontend import config
 from pallas_reduce._src.ir import dtypes, float8, vocabulary
+from pallas_reduce._src.jaxprs import names, walks
 from pallas_reduce._src.program import forms
 from pallas_reduce._src.program.tables import looked_up_p
 
-REDUCTIONS = frozenset(
-    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
-)
-# The result has the operand's elements, in their order.
-_VIEWS = frozenset("copy copy_p pvary squeeze stop_gradient".split())
-# The same, but something other than the compiler must see them, so they end a cluster.
-MARKERS = frozenset("layout_constraint name reshard sharding_constraint".split())
-# XLA folds these into the addresses of a neighbour.
-MOVES = frozenset(
-    """concatenate dynamic_slice dynamic_update_slice gather pad rev slice split stack tile
-    transpose unstack""".split()
-)
 PARTS = frozenset("concatenate slice split".split())
 _GATHER_MODES = (
     lax.GatherScatterMode.CLIP,
@@ -85,10 +74,8 @@ def cuts_of(eqn: Equation) -> list[tuple[int, int]] | None:
 
 
 def is_view(eqn: Equation) -> bool:
-    name = eqn.primitive.name
-    if name == "broadcast_in_dim":
-        return size(eqn.invars[0]) == size(eqn.outvars[0])
-    return name in _VIEWS or (name == "reshape" and eqn.params["dimensions"] is None)
+    """XLA drops a copy that nothing needs, so one counts as a view here."""
+    return walks.is_view(eqn) or eqn.primitive.name in names.COPIES
 
 
 def is_transparent(eqn: Equation) -> bool:
@@ -122,7 +109,7 @@ def _reduced(eqn: Equation) -> tuple[compat.Aval, tuple[int, ...] | None]:
     name = eqn.primitive.name
     if name == "row_map":
         return eqn.params["space"], eqn.params["axes"]
-    axes = eqn.params["axes"] if name in REDUCTIONS else None
+    axes = eqn.params["axes"] if name in names.REDUCTIONS else None
     if name == "dot_general":
         axes = _dotted_axes(eqn)
     elif name == "gather" and (axis := picked_axis(eqn)) is not None:
@@ -191,7 +178,7 @@ def _has_a_row_form(eqn: Equation) -> bool:
         return params.get("accuracy") is None and params.get("out_dtype") is None
     if is_draw(eqn) or cuts_of(eqn):
         return True
-    return eqn.primitive.name in (*REDUCTIONS, "transpose") or is_transparent(eqn)
+    return eqn.primitive.name in (*names.REDUCTIONS, "transpose") or is_transparent(eqn)
 
 
 def why_no_row_form(eqn: Equation) -> str | None:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from pallas_reduce._src.accelerate import kinds, storage
+from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Flow
 from pallas_reduce._src.compat import Atom, Equation, equations, tracers
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import walks
 
 Producer = Callable[[Atom], Equation | None]
 
@@ -22,7 +23,7 @@ def _is_mask(atom: Atom, producer: Producer, is_given_mask: Callable[[Atom], boo
     while eqn := producer(atom):
         if eqn.primitive.name == "convert_element_type":
             return eqn.invars[0].aval.dtype == dtypes.BOOL
-        if storage.callee(eqn):
+        if walks.callee(eqn):
             return _returns_mask(eqn, atom, lambda x: _is_mask(x, producer, is_given_mask))
         if not (kinds.is_view(eqn) or eqn.primitive.name in ("name", "transpose")):
             return False
@@ -31,7 +32,7 @@ def _is_mask(atom: Atom, producer: Producer, is_given_mask: Callable[[Atom], boo
 
 
 def _returns_mask(call: Equation, result: Atom, is_mask: Callable[[Atom], bool]) -> bool:
-    body = equations.opened(storage.callee(call))
+    body = equations.opened(walks.callee(call))
     producers = {id(v): eqn for eqn in body.eqns for v in eqn.outvars}
     passed = dict(zip(map(id, body.invars), call.invars, strict=True))
     return _is_mask(

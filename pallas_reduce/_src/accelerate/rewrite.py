@@ -27,16 +27,15 @@ from pallas_reduce._src.accelerate.flow import Flow, Site, in_order
 from pallas_reduce._src.accelerate.masks import Masks
 from pallas_reduce._src.accelerate.remarks import Fused, LeftAlone
 from pallas_reduce._src.accelerate.spaces import TooCoarseError, spanned
-from pallas_reduce._src.accelerate.storage import Edges, Storage, callee
+from pallas_reduce._src.accelerate.storage import Edges, Storage
 from pallas_reduce._src.accelerate.translation import MemberMisfitError, Translation
 from pallas_reduce._src.compat import Atom, equations
 from pallas_reduce._src.frontend import config
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import names, walks
 
 # Their bodies are rewritten too. Of a custom function that is the primal one, and not its rules.
-_HOLDERS = frozenset(
-    "closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan shard_map while".split()
-)
+_HOLDERS = (names.CALLS - {two_forms.two_forms_p.name}) | names.CONTROL_FLOW
 _MOST_ATTEMPTS = 32
 _MOST_BYPASSES = 16
 
@@ -214,7 +213,7 @@ class _Rewriter:
     def descend(self, site: Site) -> None:
         def rewritten_body(body: compat.Jaxpr) -> compat.Jaxpr:
             edges = self.storage.edges_of(site, body)
-            if body is callee(site.eqn):
+            if body is walks.callee(site.eqn):
                 edges = _with_masks(edges, site.eqn, self.masks)
             found = rewrite(body, edges)
             self.has_derivatives |= found.has_derivatives

@@ -12,22 +12,10 @@ import jax
 from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import kinds
 from pallas_reduce._src.accelerate.flow import Flow, Site
-from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.compat import Atom, equations
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import names, walks
 
-# XLA runs these apart from their neighbours. It is taken to fuse everything else.
-_UNFUSED = frozenset(
-    """all_gather all_gather_invariant all_to_all approx_top_k cholesky cond cudnn_fusion
-    custom_linear_solve custom_partitioning debug_callback debug_print device_put
-    dot_product_attention_fwd_wrapper eigh ffi_call fft freeze get head io_callback lu new_ref
-    optimization_barrier pallas_call ppermute psum psum_invariant pure_callback qr
-    ragged_dot_general reduce_scatter row_map scan sort svd swap top_k triangular_solve
-    while""".split()
-)
-# XLA inlines these, so what counts is inside.
-_CALLS = frozenset(
-    "closed_call custom_jvp_call custom_vjp_call jit remat2 shard_map two_forms".split()
-)
 _MOST_STEPS = 32
 
 
@@ -50,24 +38,16 @@ class Edges:
         return cls((stored,) * len(inner.invars), (stored,) * len(inner.outvars))
 
 
-def callee(eqn: Equation) -> compat.Jaxpr | None:
-    """The body of a call that XLA inlines, whose arguments are the equation's."""
-    if eqn.primitive.name not in _CALLS:
-        return None
-    body = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
-    return body if body and len(equations.opened(body).invars) == len(eqn.invars) else None
-
-
 def _is_unfused(site: Site) -> bool:
     if site.name == "conv_general_dilated":
         # XLA moves the channels last, and would transpose around a kernel that has them first.
         numbers = site.eqn.params["dimension_numbers"]
         return numbers.lhs_spec[1] == numbers.out_spec[1] == len(numbers.out_spec) - 1
-    return site.name in _UNFUSED or (site.name == "dot_general" and not site.spaces)
+    return site.name in names.UNFUSED or (site.name == "dot_general" and not site.spaces)
 
 
 def _keeps_the_array(site: Site) -> bool:
-    return site.name in kinds.MARKERS or kinds.is_view(site.eqn)
+    return site.name in names.MARKERS or kinds.is_view(site.eqn)
 
 
 def _only_converts(site: Site) -> bool:
@@ -159,7 +139,7 @@ class Storage:
     def is_slice(self, atom: Atom) -> bool:
         """Whether it lies within another array, or in another order."""
         site = self.flow.producer(self.origin(atom))
-        return site is not None and (site.name in kinds.MOVES or self.is_merged_product(atom))
+        return site is not None and (site.name in names.MOVES or self.is_merged_product(atom))
 
     def is_merged_product(self, atom: Atom) -> bool:
         """XLA makes one matrix product of several that share an operand, and slices its result."""
@@ -200,14 +180,14 @@ class Storage:
         site = self.flow.producer(atom)
         if site is None:
             return id(atom) not in self.unstored
-        if body := callee(site.eqn):
+        if body := walks.callee(site.eqn):
             inner = _inside(body)
             result = inner.flow.results[site.eqn.outvars.index(atom)]
             return inner.is_written(result)
         return (_is_unfused(site) and not self.is_merged_product(atom)) or self.is_join(atom)
 
     def _reads_from_memory(self, site: Site, atom: Atom) -> bool:
-        if body := callee(site.eqn):
+        if body := walks.callee(site.eqn):
             inner = _inside(body)
             pairs = zip(site.eqn.invars, inner.flow.arguments, strict=True)
             return any(inner.is_read(argument) for x, argument in pairs if x is atom)
@@ -226,7 +206,7 @@ class Storage:
 
     def edges_of(self, site: Site, body: compat.Jaxpr) -> Edges:
         """Loops and branches pass their values through memory."""
-        if body is not callee(site.eqn):
+        if body is not walks.callee(site.eqn):
             return Edges.all(body, stored=True)
         arguments = tuple(map(self.is_stored, site.eqn.invars))
         return Edges(arguments, tuple(map(self.is_read, site.eqn.outvars)))

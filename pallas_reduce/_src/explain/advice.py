@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.primitive.buffers import dataflow
-from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
+from pallas_reduce._src.primitive.buffers.dataflow import Buffer, Use
 
 _VERBS = {
     "convert_element_type": "cast",
@@ -47,15 +47,8 @@ def _advice(use: Use) -> str | None:
     return f"{', and '.join(dict.fromkeys(found))}; pr.accelerate would take that into the kernel"
 
 
-def _uses(body: Body) -> Iterator[Use]:
-    for use in body.uses:
-        if use.name == "row_map":
-            yield use
-        for inner in use.bodies:
-            yield from _uses(inner)
-
-
 def for_each_call(jaxpr: compat.Jaxpr) -> Iterator[tuple[compat.Equation, str | None]]:
     """In program order. An equation of a function that is called twice comes twice."""
-    for use in _uses(dataflow.body_of(jaxpr, {})):
-        yield use.eqn, _advice(use)
+    for use in dataflow.body_of(jaxpr, {}).all_uses():
+        if use.name == "row_map":
+            yield use.eqn, _advice(use)

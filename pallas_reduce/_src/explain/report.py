@@ -18,6 +18,8 @@ from pallas_reduce._src.compat import equations
 from pallas_reduce._src.explain import advice, step_tracing
 from pallas_reduce._src.head.lowering import expanded
 from pallas_reduce._src.head.primitive import head_p
+from pallas_reduce._src.jaxprs import walks
+from pallas_reduce._src.jaxprs.walks import Path
 from pallas_reduce._src.plan.hardware import GPUS
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
@@ -26,9 +28,6 @@ from pallas_reduce._src.primitive import lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.primitive.meshes import auto
 from pallas_reduce._src.primitive.row_map import row_map_p
-
-# An equation, after those that it lies in.
-Path = Sequence[compat.Equation]
 
 
 class Share(NamedTuple):
@@ -133,13 +132,13 @@ def _shares(eqn: compat.Equation, target: Target, devices: int) -> list[Share]:
 
 def _calls(step: step_tracing.Step) -> Iterator[Path]:
     """The path to each `row_map`, including those that a head runs on its chunks."""
-    for path in step_tracing.walk(step.jaxpr):
+    for path in walks.paths(step.jaxpr):
         eqn = path[-1]
         paths: Iterable[Path] = [path]
         if eqn.primitive is head_p:
             operands = [v.aval for v in eqn.invars]
             inner = expanded(eqn.params["head"], operands, step.devices)
-            paths = step_tracing.walk(inner, path)
+            paths = walks.paths(inner, path)
         yield from (path for path in paths if path[-1].primitive is row_map_p)
 
 
@@ -245,5 +244,5 @@ def explain(
     where = _target(target)
     step = step_tracing.trace(fn, args, kwargs)
     explanation = Explanation(records_of(step, where))
-    explanation.left_alone = tuple(_left_alone(step_tracing.walk(step.jaxpr)))
+    explanation.left_alone = tuple(_left_alone(walks.paths(step.jaxpr)))
     return explanation

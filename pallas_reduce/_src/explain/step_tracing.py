@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import modules
 from pallas_reduce._src.compat import equations
+from pallas_reduce._src.jaxprs import walks
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 
 _ARRAYS = (jax.Array, jax.Ref, np.ndarray, jax.ShapeDtypeStruct)
@@ -40,16 +40,6 @@ class Step:
     def jaxpr(self) -> compat.Jaxpr:
         """The same with no dead code."""
         return compat.without_dead_code(self.whole)
-
-
-def walk(
-    jaxpr: compat.Jaxpr, around: tuple[compat.Equation, ...] = ()
-) -> Iterator[tuple[compat.Equation, ...]]:
-    """Each equation, after those that it lies in."""
-    for eqn in jaxpr.eqns:
-        yield (*around, eqn)
-        for inner in jaxprs_in_params(eqn.params):
-            yield from walk(inner, (*around, eqn))
 
 
 def _devices_named_by(value: object) -> int:
@@ -100,7 +90,7 @@ def _traced(leaves: Sequence[Any], tree: Any, is_traced: Sequence[bool]) -> Step
     closed = jax.make_jaxpr(step)(*arguments)
     arrays = [*leaves, *equations.constants(closed).values()]
     named = [getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax.core.Tracer)]
-    named += [value for *_, eqn in walk(closed.jaxpr) for value in eqn.params.values()]
+    named += [value for *_, eqn in walks.paths(closed.jaxpr) for value in eqn.params.values()]
     return Step(closed, arguments, names, _devices_named_by(tuple(named)))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.head import loop
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head
 from pallas_reduce._src.primitive.buffers import dataflow, surroundings
-from pallas_reduce._src.primitive.buffers.dataflow import Buffer, Use
+from pallas_reduce._src.primitive.buffers.dataflow import Buffer
 
 _KEEP_THE_ORDER = ("add_any", "convert_element_type", "reshard", "sharding_constraint")
 
@@ -47,23 +47,15 @@ def _gets_transposed(y: Buffer) -> bool:
     )
 
 
-def _heads(uses: Sequence[Use]) -> Iterator[Use]:
-    for use in uses:
-        if use.name == "head":
-            yield use
-        for body in use.bodies:
-            yield from _heads(body.uses)
-
-
 def _transposed_of_each_head(_: compat.LoweringContext) -> dict[Head, _Transposed]:
     jaxpr = compat.program_being_lowered()
     try:
-        uses = dataflow.body_of(jaxpr, {}).uses if jaxpr else []
+        uses = dataflow.body_of(jaxpr, {}).all_uses() if jaxpr else []
     except (AttributeError, KeyError):  # A new JAX has renamed a parameter of some primitive.
         return {}
     found = {}
     matrix = {CLASSES, WIDTH}
-    for use in _heads(uses):
+    for use in (use for use in uses if use.name == "head"):
         head = use.eqn.params["head"]
         weights = (i for i, dims in enumerate(head.dims) if set(dims) == matrix)
         gradients = (j for j, write in enumerate(head.writes) if set(write.dims) == matrix)

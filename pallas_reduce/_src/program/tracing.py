@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import dtypes, monoids, vocabulary
-from pallas_reduce._src.jaxprs import evaluation
+from pallas_reduce._src.jaxprs import evaluation, names
 from pallas_reduce._src.program import moves, refusals
 from pallas_reduce._src.program.fold import fold, is_row, positions
 
@@ -44,15 +44,8 @@ _ALLOWED |= {"dim_as_value", "dot_general", "fold", "iota", "reduce_sum", "three
 # Compiling takes minutes from here on.
 _TOO_MANY_OPERATIONS = 50_000
 _OF_64_BITS = frozenset(map(jnp.dtype, ("float64", "int64", "uint64", "complex128")))
-_CALLS = {
-    "checkpoint",
-    "closed_call",
-    "custom_jvp_call",
-    "eval_jaxpr",
-    "jit",
-    "remat2",
-    "two_forms",
-}
+# A custom backward pass or a mesh has no meaning for one row.
+_CALLS = names.CALLS - {"custom_vjp_call", "shard_map"}
 
 
 def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:

@@ -9,14 +9,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
-
-# Their results are never their operands.
-FRESH = ("row_map", "dot_general")
-SLICES = ("slice", "dynamic_slice", "gather", "split", "unstack")
-# XLA may turn a slice of their result into a slice of an operand, at another offset.
-JOINS = ("concatenate", "pad", "stack")
-_REPEATS = ("broadcast_in_dim", "tile")
 
 Links = Mapping[Buffer, Sequence[Buffer]]
 
@@ -94,7 +88,7 @@ class Aliases:
         for use in body.all_uses():
             if use.bodies:
                 self._add_control_flow(use)
-            elif use.name not in FRESH:
+            elif use.name not in names.FRESH:
                 self._add_operation(use)
 
     def _link(self, x: Buffer, y: Buffer, *, may_be_whole: bool = True) -> None:
@@ -111,7 +105,12 @@ class Aliases:
                 self._link(x, y)
 
     def _add_operation(self, use: Use) -> None:
-        only_moves = use.is_opaque or is_write(use) or use.name in (*SLICES, *JOINS, *_REPEATS)
+        # XLA may turn a slice of a join into a slice of an operand, at another offset.
+        only_moves = (
+            use.is_opaque
+            or is_write(use)
+            or use.name in (*names.SLICES, *names.JOINS, *names.REPEATS)
+        )
         for x in use.operands:
             for y in use.results:
                 is_equal = x.size == y.size or x.bits == y.bits

@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.primitive.buffers import aliases
 from pallas_reduce._src.primitive.buffers.aliases import Aliases
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use, local_shape
@@ -100,7 +101,7 @@ def unaligned_sources(body: Body, links: Aliases) -> set[Buffer]:
         if use.bodies or not use.operands:
             continue
         is_unknown = use.is_opaque or _uses_a_reference(use)
-        if is_unknown or use.name in aliases.JOINS or not _reads_on_boundary(use.eqn):
+        if is_unknown or use.name in names.JOINS or not _reads_on_boundary(use.eqn):
             found.update(use.results)
     return aliases.reach(found, links.later)
 

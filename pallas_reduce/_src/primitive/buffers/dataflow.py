@@ -14,16 +14,10 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.compat import equations, nesting
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.jaxprs import names, walks
 from pallas_reduce._src.primitive.call import mesh_axes
-
-_CALLS = frozenset(
-    """checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2
-    shard_map two_forms""".split()
-)
-_VIEWS = frozenset("broadcast_in_dim name pvary reshape squeeze stop_gradient".split())
-_CONTROL_FLOW = frozenset({"cond", "scan", "while"})
 
 
 def local_shape(aval: compat.Aval) -> tuple[int, ...]:
@@ -119,21 +113,6 @@ class Use:
         return earlier <= reached
 
 
-def equations_in(jaxpr: compat.Jaxpr) -> Iterator[compat.Equation]:
-    """Its equations, and those of every jaxpr inside it."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations_in(inner)
-
-
-def _is_view(eqn: compat.Equation) -> bool:
-    is_transposing = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
-    if eqn.primitive.name not in _VIEWS or is_transposing:
-        return False
-    return eqn.invars[0].aval.size == eqn.outvars[0].aval.size
-
-
 def _carries(eqn: compat.Equation, inner: compat.Jaxpr) -> dict[int, int]:
     """For a loop's body, the result that takes the place of each carried argument."""
     if eqn.primitive.name == "scan":
@@ -171,11 +150,9 @@ def _inline(jaxpr: compat.Jaxpr, arguments: Sequence[Buffer], uses: list[Use]) -
 
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        inner = list(jaxprs_in_params(eqn.params))
-        is_call = eqn.primitive.name in _CALLS and len(inner) == 1
-        if is_call and len(inner[0].invars) == len(operands):
-            results = _inline(inner[0], operands, uses)
-        elif _is_view(eqn):
+        if callee := walks.callee(eqn):
+            results = _inline(equations.opened(callee), operands, uses)
+        elif walks.is_view(eqn) or eqn.primitive.name == "name":
             results = operands[:1]
         else:
             use = Use(eqn, len(uses), operands)
@@ -183,7 +160,8 @@ def _inline(jaxpr: compat.Jaxpr, arguments: Sequence[Buffer], uses: list[Use]) -
             for operand in operands:
                 operand.readers.append(use)
             results = use.results = _results_of(use)
-            if eqn.primitive.name in _CONTROL_FLOW:
+            if eqn.primitive.name in names.CONTROL_FLOW:
+                inner = jaxprs_in_params(eqn.params)
                 use.bodies = [body_of(branch, _carries(eqn, branch)) for branch in inner]
         buffers.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]

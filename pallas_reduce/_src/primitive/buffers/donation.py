@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
 # XLA never fuses these into their neighbours, so each has its own memory and its own time.
-_UNFUSED = ("row_map", "dot_general", "head")
+_UNFUSED = names.FRESH | {"head"}
 # Overwriting a temporary saves only memory. That is worth copying this share of its bytes.
 _MOST_COPIED = 1 / 16
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.primitive.buffers import aliases
 from pallas_reduce._src.primitive.buffers.aliases import Aliases
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
@@ -21,18 +22,18 @@ def _origins(buffers: Iterable[Buffer], links: Aliases, arguments: set[Buffer]) 
     Arguments differ from each other. Arrays that the program makes are named by their kind and
     size, since XLA merges equal computations.
     """
-    names: set[Hashable] = set()
+    found: set[Hashable] = set()
     for x in aliases.reach(buffers, links.earlier):
         maker = x.producer
         if x in arguments:
-            names.add(x)
+            found.add(x)
         elif maker and maker.is_opaque and not aliases.is_write(maker):
-            names.add(_ANY)
-        elif maker and maker.name in aliases.FRESH:
-            names.add((maker.name, x.bits))
+            found.add(_ANY)
+        elif maker and maker.name in names.FRESH:
+            found.add((maker.name, x.bits))
         elif not links.earlier.get(x):
-            names.add(("constant", x.bits))
-    return names
+            found.add(("constant", x.bits))
+    return found
 
 
 def _is_made_from(x: Buffer, call: Use) -> bool:

@@ -10,6 +10,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from pallas_reduce._src.jaxprs import names
 from pallas_reduce._src.primitive.buffers import aliases
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
 
@@ -46,7 +47,7 @@ def _merged_products(body: Body) -> Iterator[Buffer]:
 def read_as_slices(body: Body) -> set[Buffer]:
     found = set(_merged_products(body))
     for use in body.uses:
-        if use.name in aliases.SLICES:
+        if use.name in names.SLICES:
             found.update(y for y in use.results if y.size < use.operands[0].size)
         found.update(step for _, step in aliases.steps_read(use))
         found.update(*map(read_as_slices, use.bodies))

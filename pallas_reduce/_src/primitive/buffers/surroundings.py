@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.jaxprs import walks
 from pallas_reduce._src.primitive.buffers import alignment, dataflow, donation, overlap, slices
 from pallas_reduce._src.primitive.buffers.aliases import Aliases
 from pallas_reduce._src.primitive.buffers.dataflow import Body, Buffer, Use
@@ -40,7 +41,7 @@ class Surroundings:
 def _unentered_equations(body: Body) -> Iterator[compat.Equation]:
     for use in body.all_uses():
         for jaxpr in use.unentered:
-            yield from dataflow.equations_in(jaxpr)
+            yield from (path[-1] for path in walks.paths(jaxpr))
 
 
 def _all_equations(body: Body) -> list[compat.Equation]:
