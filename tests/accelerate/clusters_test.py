@@ -134,7 +134,7 @@ class ClustersTest(AccelerateTestCase):
         self.assertIn("f32[4,12,16]", str(jax.make_jaxpr(shifted)(X[..., :4], W)))
         self.assertNotIn("f32[4,12,16]", str(jax.make_jaxpr(pr.accelerate(shifted))(X[..., :4], W)))
 
-    def test_a_result_that_feeds_two_products_is_fenced(self):
+    def test_a_result_that_feeds_two_products_gets_a_barrier(self):
         def fn(x, w):
             y = rms(x)
             return jnp.tanh(y @ w) * (y @ w.T)

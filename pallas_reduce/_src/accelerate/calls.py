@@ -38,11 +38,11 @@ class _Cluster:
 
     Attributes:
       order: the space's dimensions, as the call has them.
-      bypassing: the operands that are returned too, after the results. Later readers take those, so
-        that the backward kernel adds their cotangents to its own, as for `x + f(norm(x))`.
-      fenced: the results that get an optimization barrier. A kernel's result is flat in memory. If
-        XLA saw that, it would merge the matrix products that read it in another way than in the
-        original program, and could fuse their readers far worse.
+      passed_through: the operands that are returned too, after the results. Later readers take
+        those. For `x + f(norm(x))`, the backward kernel then adds the two cotangents of `x` itself.
+      with_barriers: the results that get an optimization barrier. A kernel's result is flat in
+        memory. If XLA saw that, it would merge the matrix products that read it in another way than
+        in the original program, and could fuse their readers far worse.
     """
 
     recipe: Recipe
@@ -50,8 +50,8 @@ class _Cluster:
     order: tuple[int, ...]
     operands: tuple[_Array, ...]
     results: tuple[_Array, ...]
-    bypassing: tuple[int, ...]
-    fenced: tuple[int, ...]
+    passed_through: tuple[int, ...]
+    with_barriers: tuple[int, ...]
     backend: str
 
     def _into_the_space(self, x: Array, view: View) -> Array:
@@ -73,10 +73,10 @@ class _Cluster:
         return jnp.reshape(y, array.aval.shape, out_sharding=sharding if is_explicit else None)
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
-        """The results, and then copies of the bypassing operands."""
+        """The results, and then copies of the operands that are passed through."""
 
         def row(*rows: Array) -> list[Array]:
-            return [*recipes.run(self.recipe, rows), *(rows[i] for i in self.bypassing)]
+            return [*recipes.follow(self.recipe, rows), *(rows[i] for i in self.passed_through)]
 
         axes = tuple(i for i, d in enumerate(self.order) if self.space.is_reduced[d])
         with config.use_backend(self.backend), compat.unchecked_types():
@@ -84,10 +84,11 @@ class _Cluster:
             results = map_rows(
                 CLUSTER, row, [self._into_the_space(x, a.view) for x, a in pairs], axes
             )
-            arrays = [*self.results, *(self.operands[i] for i in self.bypassing)]
+            arrays = [*self.results, *(self.operands[i] for i in self.passed_through)]
             results = [self._out_of_the_space(*pair) for pair in zip(results, arrays, strict=True)]
         return [
-            lax.optimization_barrier(y) if i in self.fenced else y for i, y in enumerate(results)
+            lax.optimization_barrier(y) if i in self.with_barriers else y
+            for i, y in enumerate(results)
         ]
 
 
@@ -102,13 +103,16 @@ def _function(cluster: _Cluster, undifferentiated: Function | None) -> Function:
 
         def without_copies(*operands: Array) -> list[Array]:
             results = (undifferentiated or jaxpr_as_fun(fused))(*operands)
-            return [*results[: len(cluster.results)], *(operands[i] for i in cluster.bypassing)]
+            return [
+                *results[: len(cluster.results)],
+                *(operands[i] for i in cluster.passed_through),
+            ]
 
         plain = jax.make_jaxpr(without_copies)(*operands)
         plain, _ = rules.pruned(plain, [True] * len(plain.out_avals), [True] * len(operands))
         return two_forms.call(plain, fused, operands)
 
-    return with_two_forms if cluster.bypassing or undifferentiated else run
+    return with_two_forms if cluster.passed_through or undifferentiated else run
 
 
 def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | None) -> Equation:
@@ -120,7 +124,7 @@ def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | No
     avals = [x.aval for x in cluster.operands]
     with equations.tracing_like(beside, avals) as make_jaxpr:
         (eqn,) = make_jaxpr(lambda *xs: jax.jit(accelerated)(*xs))(*avals).jaxpr.eqns
-    wanted = [*(y.aval for y in cluster.results), *(avals[i] for i in cluster.bypassing)]
+    wanted = [*(y.aval for y in cluster.results), *(avals[i] for i in cluster.passed_through)]
     if (got := [v.aval for v in eqn.outvars]) != wanted or len(eqn.invars) != len(avals):
         raise TypeError(f"its results would have the types {got}")
     return eqn
@@ -150,8 +154,8 @@ def _as_written(found: Translation) -> Function:
 def equation_for(
     found: Translation,
     order: tuple[int, ...],
-    bypassing: Sequence[int],
-    fenced: Sequence[int],
+    passed_through: Sequence[int],
+    with_barriers: Sequence[int],
     seed: Equation,
     *,
     only_derivatives: bool,
@@ -163,8 +167,8 @@ def equation_for(
         order,
         tuple(_Array(x.atom.aval, x.view) for x in found.operands),
         tuple(_Array(y.atom.aval, y.view) for y in found.results),
-        tuple(bypassing),
-        tuple(fenced),
+        tuple(passed_through),
+        tuple(with_barriers),
         config.current_backend(),
     )
     if only_derivatives:

@@ -11,9 +11,8 @@ import enum
 import math
 from collections.abc import Sequence
 
-from pallas_reduce._src.accelerate import kinds
+from pallas_reduce._src.accelerate import kinds, recipes
 from pallas_reduce._src.accelerate.flow import Site
-from pallas_reduce._src.accelerate.recipes import Draw
 from pallas_reduce._src.accelerate.spaces import Space, View, spanned
 from pallas_reduce._src.accelerate.storage import Storage
 from pallas_reduce._src.accelerate.translation import Translation, Viewed
@@ -60,7 +59,7 @@ def order_of(found: Translation) -> tuple[int, ...]:
     largest = max(found.operands, key=lambda x: kinds.size_in_bytes(x.atom))
     dims = spanned(largest.view)
     keeps_rows = tuple(d for d in dims if space.is_reduced[d]) == space.axes
-    draws = any(isinstance(step.action, Draw) for step in found.recipe.steps)
+    draws = any(step.action is recipes.draw for step in found.recipe.steps)
     return (
         dims
         if keeps_rows and space.is_full(largest.view) and not draws
@@ -200,8 +199,12 @@ def _partial_sum_bytes(space: Space, weights: Sequence[Viewed]) -> int:
     return 2 * 4 * sum(n for n, x in zip(counts, weights, strict=True) if n > kinds.size(x.atom))
 
 
-def spoiler(found: Translation) -> Viewed | None:
-    """A weight that would have gradients written at nearly full size, and had better stay out."""
+def weight_to_exclude(found: Translation) -> Viewed | None:
+    """Returns the weight that keeps a kernel from summing its gradients, or None.
+
+    A kernel sums the gradients of weights only over the rows that share every weight. So one weight
+    that varies from row to row makes all partial sums nearly as large as the rows themselves.
+    """
     weights = _weights(found)
     space = found.space
     if _partial_sum_bytes(space, weights) <= max(space.size, _NEGLIGIBLE_BYTES):

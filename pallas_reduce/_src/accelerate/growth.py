@@ -127,7 +127,11 @@ def rounds_of(flow: Flow, members: Collection[Site]) -> dict[Site, int]:
 
 
 def grown(flow: Flow, seed: Site, banned: Collection[Site]) -> set[Site]:
-    """The cluster around a reduction, without the ends that its readers do as well."""
+    """Grows a cluster from a reduction, and returns its members.
+
+    Casts, slices and small values at its end are dropped again, since XLA fuses those into their
+    readers for free.
+    """
     growth = _Growth(flow, seed, banned)
     members = growth.run()
     rounds = rounds_of(flow, members)
@@ -141,7 +145,7 @@ def grown(flow: Flow, seed: Site, banned: Collection[Site]) -> set[Site]:
 
 
 def partial_slices(flow: Flow, rounds: dict[Site, int]) -> set[Site]:
-    """Those before the first reduction, of an array that the members use only some of.
+    """Returns the slices before the first reduction that leave some of their array unused.
 
     A kernel's gradient of that array would have zeros for the rest, which XLA never writes.
     """
@@ -165,7 +169,10 @@ def partial_slices(flow: Flow, rounds: dict[Site, int]) -> set[Site]:
 def results_of(
     flow: Flow, members: Collection[Site], is_done_again: Callable[[Site], bool]
 ) -> list[Var]:
-    """What the rest of the program needs. It keeps its own copy of some members."""
+    """Returns the members' values that the rest of the program reads.
+
+    A member that `is_done_again` stays in the program too, so its operands are needed in its place.
+    """
     needed: set[int] = set()
     results = []
     for site in reversed(in_order(members)):

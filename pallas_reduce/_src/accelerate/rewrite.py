@@ -37,7 +37,7 @@ from pallas_reduce._src.jaxprs import names, walks
 # Their bodies are rewritten too. Of a custom function that is the primal one, and not its rules.
 _HOLDERS = (names.CALLS - {two_forms.two_forms_p.name}) | names.CONTROL_FLOW
 _MOST_ATTEMPTS = 32
-_MOST_BYPASSES = 16
+_MOST_LATER_READERS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,8 +120,8 @@ class _Rewriter:
                 continue
             if len({d for x in found.operands for d in spanned(x.view)}) < len(found.space.shape):
                 raise NoGainError("its rows are all the same")
-            spoiler = cost.spoiler(found)
-            readers = set(self.members_reading(spoiler.atom)) if spoiler else set()
+            weight = cost.weight_to_exclude(found)
+            readers = set(self.members_reading(weight.atom)) if weight else set()
             if not readers:
                 return found, rounds
             banned |= readers
@@ -136,7 +136,7 @@ class _Rewriter:
         is_first = all(other.atom is not x.atom for other in found.operands[:index])
         varies_alike = compat.varying_axes(aval) == compat.varying_axes(found.results[0].atom.aval)
         readers = self.flow.readers(x.atom)
-        is_full = kinds.size(x.atom) == found.space.size and len(readers) <= _MOST_BYPASSES
+        is_full = kinds.size(x.atom) == found.space.size and len(readers) <= _MOST_LATER_READERS
         if not (is_plain and is_first and varies_alike and is_full):
             return []
         last = max(site.position for site in self.members)
@@ -151,16 +151,16 @@ class _Rewriter:
         if seed.name == "row_map" and not neighbours:
             return
         use = cost.use_of(self.storage, found, rounds)
-        bypasses = {i: self.later_readers(found, i) for i in range(len(found.operands))}
-        renamed = {i: Var(found.operands[i].atom.aval) for i, sites in bypasses.items() if sites}
+        later = {i: self.later_readers(found, i) for i in range(len(found.operands))}
+        renamed = {i: Var(found.operands[i].atom.aval) for i, sites in later.items() if sites}
         feeds = self.storage.feeds_merged_products
-        fenced = [i for i, y in enumerate(found.results) if feeds(y.atom)]
+        with_barriers = [i for i, y in enumerate(found.results) if feeds(y.atom)]
         try:
             eqn = calls.equation_for(
                 found,
                 cost.order_of(found),
                 list(renamed),
-                fenced,
+                with_barriers,
                 seed.eqn,
                 only_derivatives=use is Use.WHEN_DIFFERENTIATED,
             )
@@ -179,7 +179,7 @@ class _Rewriter:
         self.settled.add(self.flow.merge(self.members, equations.with_note(eqn, remark)))
         self.has_clusters = True
         for i, v in renamed.items():
-            for site in bypasses[i]:
+            for site in later[i]:
                 self.flow.redirect(site, found.operands[i].atom, v)
 
     def leave_alone(self, seed: Site, reason: str) -> None:

@@ -93,21 +93,21 @@ class _Translator:
         """Along the row, or 0 for a scalar."""
         return self.space.of_value(atom.aval.shape, view).length if self.space.is_row(view) else 0
 
-    def emit(self, action: Action, args: Sequence[int], dtype: np.dtype) -> int:
-        return self.steps.setdefault(Step(action, tuple(args), dtype), len(self.steps))
+    def emit(self, action: Action, args: Sequence[int], dtype: np.dtype, *settings: object) -> int:
+        return self.steps.setdefault(Step(action, tuple(args), dtype, settings), len(self.steps))
 
     def get(self, atom: Atom, view: View) -> int:
         """The step that holds a value under a view."""
         dtype = atom.aval.dtype
         if not atom.aval.shape and isinstance(atom, Literal):
-            return self.emit(recipes.Constant(_bytes(atom.val, dtype)), (), dtype)
+            return self.emit(recipes.constant, (), dtype, _bytes(atom.val, dtype))
         if (id(atom), view) not in self.known:
             step = self.computed(atom, view)
             if step is None:
-                step = self.emit(recipes.Operand(len(self.operands)), (), dtype)
+                step = self.emit(recipes.operand, (), dtype, len(self.operands))
                 self.operands.append(Viewed(atom, view))
             elif id(atom) in self.results:  # Readers inside and outside then see one value.
-                step = self.emit(recipes.Cast(), [step], dtype)
+                step = self.emit(recipes.cast, [step], dtype)
             self.known[id(atom), view] = step
         return self.known[id(atom), view]
 
@@ -123,13 +123,20 @@ class _Translator:
                 raise
             except MisfitError:
                 raise MemberMisfitError(site) from None
-        if site.name == "transpose" or kinds.is_transparent(site.eqn) or self.is_turned(site):
+        if (
+            site.name == "transpose"
+            or kinds.is_transparent(site.eqn)
+            or self.precedes_a_transpose(site)
+        ):
             with contextlib.suppress(MisfitError):
                 return self.through(site, atom, view)
         return None
 
-    def is_turned(self, site: Site) -> bool:
-        """Whether it is a step such as `x * 2` before a transpose, where no member can lie."""
+    def precedes_a_transpose(self, site: Site) -> bool:
+        """Whether it is a step such as the `x * 2` of `(x * 2).T`, which the kernel can do again.
+
+        Members all have one layout, so no step before a transpose is a member.
+        """
         eqn = site.eqn
         if not self.transposes or site.why_unfusable or not kinds.is_elementwise(eqn):
             return False
@@ -163,38 +170,38 @@ class _Translator:
         args = [self.get(x, _aligned(x, view)) for x in eqn.invars]
         dtype = eqn.outvars[0].aval.dtype
         if eqn.primitive.name == "convert_element_type":
-            return self.emit(recipes.Cast(), args, dtype)
+            return self.emit(recipes.cast, args, dtype)
         if eqn.primitive.name == "mul" and (masked := self.masked(eqn, args, dtype)) is not None:
             return masked
-        return self.emit(recipes.Map(eqn.primitive, tuple(eqn.params.items())), args, dtype)
+        return self.emit(recipes.elementwise, args, dtype, eqn.primitive, *eqn.params.items())
 
     def masked(self, eqn: Equation, factors: Sequence[int], dtype: np.dtype) -> int | None:
         """A product with a mask as XLA computes it, or None if neither factor is a mask."""
         size = max(map(kinds.size, eqn.invars))
         for x, mask, other in zip(eqn.invars, factors, reversed(factors), strict=True):
             if dtypes.is_float(dtype) and kinds.size(x) == size and x in self.masks:
-                zero = self.emit(recipes.Constant(_bytes(0, dtype)), (), dtype)
+                zero = self.emit(recipes.constant, (), dtype, _bytes(0, dtype))
                 choices = [self.as_bool(mask, zero), zero, other]
-                return self.emit(recipes.Map(lax.select_n_p), choices, dtype)
+                return self.emit(recipes.elementwise, choices, dtype, lax.select_n_p)
         return None
 
     def as_bool(self, mask: int, zero: int) -> int:
         steps = list(self.steps)
-        while isinstance(steps[mask].action, recipes.Cast):
+        while steps[mask].action is recipes.cast:
             (mask,) = steps[mask].args
         if steps[mask].dtype == dtypes.BOOL:
             return mask
-        return self.emit(recipes.Map(lax.ne_p), [mask, zero], dtypes.BOOL)
+        return self.emit(recipes.elementwise, [mask, zero], dtypes.BOOL, lax.ne_p)
 
     def parts(self, eqn: Equation, result: int, view: View) -> int:
         cuts = kinds.cuts_of(eqn)
         if not (cuts and self.space.may_have_parts and view[-1] == self.space.axes):
             raise MisfitError
         args = [self.get(x, view) for x in eqn.invars]
-        action: Action = recipes.Join(tuple(stop - start for start, stop in cuts))
-        if eqn.primitive.name != "concatenate":
-            action = recipes.Slice(eqn.invars[0].aval.shape[-1], *cuts[result])
-        return self.emit(action, args, eqn.outvars[result].aval.dtype)
+        dtype = eqn.outvars[result].aval.dtype
+        if eqn.primitive.name == "concatenate":
+            return self.emit(recipes.join, args, dtype, *(stop - start for start, stop in cuts))
+        return self.emit(recipes.part, args, dtype, eqn.invars[0].aval.shape[-1], *cuts[result])
 
     def draw(self, eqn: Equation, view: View) -> int:
         """A kernel counts the values in the order of its space."""
@@ -204,18 +211,17 @@ class _Translator:
         is_in_order = spanned(view) == tuple(range(len(self.space.shape)))
         if self.rules or not is_in_order or self.space.is_row(key_view):
             raise MisfitError
-        action = recipes.Draw(self.size_of(bits, view))
-        return self.emit(action, [self.get(key, key_view)], bits.aval.dtype)
+        size = self.size_of(bits, view)
+        return self.emit(recipes.draw, [self.get(key, key_view)], bits.aval.dtype, size)
 
     def relabelling(self, eqn: Equation, view: View) -> int:
         params = eqn.params
         if eqn.primitive.name == "iota":
             if view[params["dimension"]] != self.space.axes or self.space.length >= 2**31:
                 raise MisfitError
-            positions = self.emit(
-                recipes.Positions(self.size_of(eqn.outvars[0], view)), (), dtypes.INT32
-            )
-            return self.emit(recipes.Cast(), [positions], eqn.outvars[0].aval.dtype)
+            size = self.size_of(eqn.outvars[0], view)
+            positions = self.emit(recipes.positions, (), dtypes.INT32, size)
+            return self.emit(recipes.cast, [positions], eqn.outvars[0].aval.dtype)
         x = eqn.invars[0]
         if eqn.primitive.name == "broadcast_in_dim":
             return self.get(x, _aligned(x, [view[d] for d in params["broadcast_dimensions"]]))
@@ -254,15 +260,15 @@ class _Translator:
             for x, axes, batch in zip(eqn.invars, *eqn.params["dimension_numbers"], strict=True):
                 kept = dict(zip(batch, view, strict=True))
                 row = self.get(x, self.with_rows(x.aval.shape, axes, kept))
-                factors.append(self.emit(recipes.Cast(), [row], wide))
+                factors.append(self.emit(recipes.cast, [row], wide))
             if (masked := self.masked(eqn, factors, wide)) is not None:
-                return self.emit(recipes.Reduce("reduce_sum"), [masked], dtype)
-            return self.emit(recipes.Dot(), factors, dtype)
+                return self.emit(recipes.reduce, [masked], dtype, "reduce_sum")
+            return self.emit(recipes.dot, factors, dtype)
         (x,) = eqn.invars
         axes = sorted(eqn.params["axes"])
         kept = dict(zip((d for d in range(x.aval.ndim) if d not in axes), view, strict=True))
         row = self.get(x, self.with_rows(x.aval.shape, axes, kept))
-        return self.emit(recipes.Reduce(name), [row], dtype)
+        return self.emit(recipes.reduce, [row], dtype, name)
 
     def pick(self, eqn: Equation, view: View) -> int:
         x, index = eqn.invars
@@ -273,8 +279,8 @@ class _Translator:
         row = self.get(x, self.with_rows(x.aval.shape, numbers.start_index_map, kept))
         mode = eqn.params["mode"]
         fills = mode == lax.GatherScatterMode.FILL_OR_DROP
-        how = recipes.Pick(mode, _bytes(eqn.params["fill_value"], x.aval.dtype) if fills else None)
-        return self.emit(how, [row, self.get(index, index_view)], x.aval.dtype)
+        fill = _bytes(eqn.params["fill_value"], x.aval.dtype) if fills else None
+        return self.emit(recipes.pick, [row, self.get(index, index_view)], x.aval.dtype, mode, fill)
 
     def call_of_ours(self, eqn: Equation, result: int, view: View) -> int:
         shape = eqn.params["space"].shape
@@ -288,8 +294,8 @@ class _Translator:
         if view != _aligned(eqn.outvars[result], full) or (is_packed and not has_room):
             raise MisfitError
         args = [self.get(x, _aligned(x, full)) for x in eqn.invars]
-        call = self.emit(recipes.Inline(program), args, dtypes.FLOAT32)
-        return self.emit(recipes.Field(result), [call], eqn.outvars[result].aval.dtype)
+        call = self.emit(recipes.call_of_ours, args, dtypes.FLOAT32, program)
+        return self.emit(recipes.result_of_call, [call], eqn.outvars[result].aval.dtype, result)
 
     def custom_function(self, eqn: Equation, view: View) -> int:
         """It keeps its rule: inlining its body would change the gradient."""
@@ -299,18 +305,19 @@ class _Translator:
             raise MisfitError
         identity = equations.rule_identity(eqn), body, view, *seen
         action: Action
+        settings: tuple[object, ...]
         if identity in self.rules:
-            action = recipes.Recursion(self.rules.index(identity))
+            action, settings = recipes.recursion, (self.rules.index(identity),)
         elif len(self.rules) < _MOST_NESTED_RULES:
             jvp, needed = self.whole(_jvp_of(eqn), [view, view], (*self.rules, identity))
             offered = [*seen, *those_where(_are_floats(eqn), seen)]
             if any(x not in (None, y) for x, y in zip(needed, offered, strict=True)):
                 raise MisfitError
-            action = recipes.Rule(body, jvp)
+            action, settings = recipes.custom_function, (body, jvp)
         else:
             raise MisfitError
         args = [self.get(x, x_view) for x, x_view in zip(eqn.invars, seen, strict=True)]
-        return self.emit(action, args, eqn.outvars[0].aval.dtype)
+        return self.emit(action, args, eqn.outvars[0].aval.dtype, *settings)
 
     def whole(
         self, jaxpr: compat.Jaxpr, views: Sequence[View], rules: tuple[object, ...]
@@ -328,10 +335,10 @@ class _Translator:
             raise MisfitError
 
         def by_place(step: Step) -> Step:
-            if not isinstance(step.action, recipes.Operand):
+            if step.action is not recipes.operand:
                 return step
-            place = places[id(found.operands[step.action.index].atom)]
-            return dataclasses.replace(step, action=recipes.Operand(place))
+            place = places[id(found.operands[step.settings[0]].atom)]
+            return dataclasses.replace(step, settings=(place,))
 
         recipe = dataclasses.replace(found.recipe, steps=tuple(map(by_place, found.recipe.steps)))
         return recipe, [seen.get(id(v)) for v in flow.arguments]

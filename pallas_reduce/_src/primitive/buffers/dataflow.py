@@ -23,7 +23,7 @@ from pallas_reduce._src.primitive.call import mesh_axes
 def local_shape(aval: compat.Aval) -> tuple[int, ...]:
     """The shape of one device's share."""
     cuts = mesh_axes(compat.mesh_axes_of(aval.sharding.spec), aval.ndim)
-    devices = (math.prod(aval.sharding.mesh.shape[name] for name in names) for names in cuts)
+    devices = (math.prod(aval.sharding.mesh.shape[name] for name in axes) for axes in cuts)
     return tuple(size // count for size, count in zip(aval.shape, devices, strict=True))
 
 
