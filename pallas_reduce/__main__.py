@@ -17,6 +17,7 @@ import pallas_reduce as pr
 from pallas_reduce._src.check.cases import OPS, Case, standard_cases
 from pallas_reduce._src.check.programs import WholeProgram, whole_programs
 from pallas_reduce._src.compare import device_memory
+from pallas_reduce._src.compat import probes
 from pallas_reduce._src.plan import tuning_files
 
 __all__: list[str] = []
@@ -51,14 +52,23 @@ def _passes(subject: Any, judge: Callable[[Any], tuple[float, str]]) -> bool:
     return excess <= 1
 
 
+def _print_what_is_off() -> None:
+    off = [feature for feature in probes.FEATURES if feature.fault()]
+    for feature in off:
+        print(f"off: {feature.name}, so {feature.loss}. The cause: {feature.fault()}.")
+    if not off:
+        print("off: nothing. Every private name of JAX passes its probe.")
+
+
 def _check(cases: Iterable[Case], programs: Iterable[WholeProgram]) -> int:
     device = jax.devices()[0]
     print(
         f"pallas_reduce {pr.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__},"
         f" numpy {np.__version__}, Python {platform.python_version()}\n"
-        f"device: {device.device_kind} ({device.platform})\n\n"
-        f"{'operation, against float64':52}{'forward, backward':32}error / bound"
+        f"device: {device.device_kind} ({device.platform})"
     )
+    _print_what_is_off()
+    print(f"\n{'operation, against float64':52}{'forward, backward':32}error / bound")
     verdicts = [_passes(case, _judge_case) for case in cases]
     print(f"\n{'whole program, against plain JAX':52}{'speed-up':32}error / bound")
     verdicts += [_passes(program, _judge_program) for program in programs]

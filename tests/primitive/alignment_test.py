@@ -18,8 +18,8 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
 import pallas_reduce as pr
-from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
+from pallas_reduce._src.compat import modules
 from tests.helpers import require_toolchain
 from tools.ptx import offline
 
@@ -196,7 +196,7 @@ class AlignmentTest(parameterized.TestCase):
             self.assertEqual(misaligned_slices(compiled(*MISALIGNED[name])), [offset])
 
     def test_it_holds_if_the_whole_program_cannot_be_found(self):
-        with mock.patch.object(compat, "program_being_lowered", return_value=None):
+        with mock.patch.object(modules, "program_being_lowered", return_value=None):
             self.assertEqual(misaligned_slices(compiled(*MISALIGNED["odd rows"])), [])
 
     def test_a_share_of_custom_partitioning_is_no_whole_program(self):

@@ -15,8 +15,8 @@ from jax.experimental import serialize_executable
 from jax.sharding import AxisType, Mesh
 
 import pallas_reduce as pr
-from pallas_reduce._src.compat import partitioner
 from pallas_reduce._src.primitive.meshes import auto
+from tests.compat.faults import GONE, planted, takes_other_arguments
 from tests.helpers import LONG, assert_close, normal
 from tests.primitive.meshes import collectives_in, kernels_in, mesh_of, train
 
@@ -136,15 +136,16 @@ class AutoMeshTest(parameterized.TestCase):
         loaded = jax.export.deserialize(exported.serialize())
         assert_close(jax.jit(loaded.call)(*args), expected(), atol=2e-5)
 
-    def test_a_missing_private_name_means_xla_and_a_reason(self):
+    @parameterized.parameters(GONE, takes_other_arguments)
+    def test_a_changed_private_name_means_xla_and_a_reason(self, fault):
         args = placed(mesh_of(AUTO, shape=(4,)), P("d"))
-        with mock.patch.dict(partitioner._NAMES, {"jax._src.core": ["a_name_that_is_gone"]}):
+        with planted("jax._src.interpreters.mlir.build_mlir_module_helper", fault):
             self.assertEqual(kernels_in(self.run_step(jax.jit(step()), args)), 0)
             record, _ = pr.explain(step(), *args)
-            with pr.use_backend("llvm"), self.assertRaisesRegex(ValueError, "a_name_that_is_gone"):
+            with pr.use_backend("llvm"), self.assertRaisesRegex(ValueError, "a private name"):
                 jax.jit(step()).lower(*args)
         self.assertEqual(record.backend, "xla")
-        self.assertIn("a_name_that_is_gone", record.reason)
+        self.assertIn("has changed a private name", record.reason)
 
     def test_a_fault_while_partitioning_means_xla_and_a_warning(self):
         args = placed(mesh_of(AUTO, shape=(3,)), P("d"))

@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import modules
 from pallas_reduce._src.plan.hardware import KIB
 from pallas_reduce._src.primitive import cards
 from tests.helpers import python, require_toolchain
@@ -90,7 +91,7 @@ class LoweringTest(parameterized.TestCase):
     def test_a_ninth_ordinal_is_an_error_and_no_quiet_fallback(self, backend):
         def lowered(ordinal):
             own = [device("NVIDIA H100", "9.0", local_hardware_id=ordinal)]
-            with mock.patch.object(compat, "local_gpus", return_value=own):
+            with mock.patch.object(modules, "local_gpus", return_value=own):
                 return offline.lower_for(lambda x: pr.softmax(x), X).as_text()
 
         with pr.use_backend(backend):

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
-from pallas_reduce._src import compat
+from pallas_reduce._src.compat import modules
 from tests.helpers import assert_close, assert_same_bits, in_turn, normal, on, require_toolchain
 from tools.ptx import harness, offline
 
@@ -120,7 +120,7 @@ class DonationTest(parameterized.TestCase):
     @parameterized.parameters(TARGETS)
     def test_nothing_is_overwritten_if_the_whole_program_cannot_be_found(self, target):
         self.assertRegex(compiled_for(target, pr.softmax, [X], 0).as_text(), "operand_aliasing")
-        with mock.patch.object(compat.inspect, "currentframe", return_value=None):
+        with mock.patch.object(modules.inspect, "currentframe", return_value=None):
             text = compiled_for(target, pr.softmax, [X], 0).as_text()
         self.assertNotRegex(text, "operand_aliasing")
 

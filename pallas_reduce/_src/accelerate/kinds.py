@@ -11,7 +11,7 @@ from jax import lax
 from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate.spaces import Space
 from pallas_reduce._src.backends.base import KERNEL_DTYPES
-from pallas_reduce._src.compat import Atom, Equation, equations
+from pallas_reduce._src.compat import Atom, Equation, equations, randomness
 from pallas_reduce._src.frontend import config
 from pallas_reduce._src.ir import dtypes, float8, vocabulary
 from pallas_reduce._src.jaxprs import names, walks
@@ -49,8 +49,8 @@ def is_draw(eqn: Equation) -> bool:
     """Whether it draws random words that a kernel can draw too."""
     if eqn.primitive.name != "random_bits" or eqn.params["bit_width"] < 32:
         return False
-    is_threefry = compat.generator_of(eqn.invars[0].aval) == "threefry2x32"
-    return is_threefry and compat.is_threefry_partitionable()
+    is_threefry = randomness.generator_of(eqn.invars[0].aval) == "threefry2x32"
+    return is_threefry and randomness.is_threefry_partitionable()
 
 
 def cuts_of(eqn: Equation) -> list[tuple[int, int]] | None:

@@ -18,7 +18,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.accelerate import late_rules, leaks, modules, nnx_state, rewrite
 from pallas_reduce._src.accelerate.references import Reach
 from pallas_reduce._src.backends.catalog import FALLBACK
-from pallas_reduce._src.compat import tracers
+from pallas_reduce._src.compat import probes, tracers
 from pallas_reduce._src.frontend import config
 
 P = ParamSpec("P")
@@ -108,6 +108,9 @@ class _Runner:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined, unused-ignore]
         if is_jit_disabled or config.current_backend() == FALLBACK.name:
+            return fn(*args, **kwargs)
+        if fault := probes.ACCELERATE.fault():
+            self._warn(f"it runs as it is written, since {fault}.")
             return fn(*args, **kwargs)
         call = _Call(fn, args, kwargs)
         try:

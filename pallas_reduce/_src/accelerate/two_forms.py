@@ -15,7 +15,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import Jaxpr, rules
@@ -135,8 +135,8 @@ two_forms_p.def_impl(_run)
 two_forms_p.def_abstract_eval(lambda *_, jaxpr, differentiated: jaxpr.out_avals)
 ad.primitive_jvps[two_forms_p] = _jvp
 ad.primitive_transposes[two_forms_p] = _transpose
-batching.fancy_primitive_batchers[two_forms_p] = _batch
-compat.register_dce(two_forms_p, _dce)
+rules.register_batching(two_forms_p, _batch)
+rules.register_dce(two_forms_p, _dce)
 rules.register_partial_eval(
     two_forms_p,
     unknown_results=_unknown_results,

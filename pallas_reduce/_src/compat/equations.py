@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -25,6 +27,10 @@ _LIBRARIES = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
+_KNOWN_PACKAGES = ("jax.", "pallas_reduce.")
+_CASTS = {"_astype", "array", "asarray", "astype", "convert_element_type", "__call__"}
+# These only pass a call on, as from a tracer's method to the function of that name.
+_WRAPPERS = {"meth", "reraise_with_filtered_traceback"}
 
 
 def is_jaxpr(value: object) -> bool:
@@ -62,9 +68,7 @@ def tracing_like(eqn: Equation, avals: Sequence[Aval]) -> Iterator[Callable[...,
         if not mesh.empty:
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         if manual:
-            from jax._src.config import _check_vma
-
-            stack.enter_context(_check_vma(any(map(compat.varying_axes, avals))))
+            stack.enter_context(compat.checking_varying_axes(any(map(compat.varying_axes, avals))))
         yield functools.partial(jax.make_jaxpr, axis_env=manual)
 
 
@@ -168,3 +172,25 @@ def _setting(value: Any) -> Hashable:
     if type(value) is tuple:
         return tuple(map(_setting, value))
     return repr(value) if isinstance(value, int | float | str) else id(value)
+
+
+def is_users_cast(eqn: Equation) -> bool:
+    """Whether the user's own line asked for this cast. `jnp.mean` ends in one too, for example."""
+    traceback = eqn.source_info.traceback
+    if eqn.primitive.name != "convert_element_type" or not traceback:
+        return False
+    inside = itertools.takewhile(
+        lambda f: f.file_name.startswith(compat.NOT_THE_USERS), traceback.frames
+    )
+    names = [frame.function_name.rpartition(".")[2] for frame in inside]
+    return next((name for name in reversed(names) if name not in _WRAPPERS), None) in _CASTS
+
+
+@functools.lru_cache(maxsize=1024)
+def is_foreign(primitive: core.Primitive) -> bool:
+    """Whether neither JAX nor this package defines it, so that its rule may lower to anything."""
+    modules = (
+        module for name, module in list(sys.modules.items()) if name.startswith(_KNOWN_PACKAGES)
+    )
+    values = (x for module in modules for x in list(getattr(module, "__dict__", {}).values()))
+    return not any(x is primitive for x in values)

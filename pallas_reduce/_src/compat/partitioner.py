@@ -1,9 +1,8 @@
-"""The private JAX names behind kernels on Auto meshes. `lacking()` says if one is gone."""
+"""The private JAX names behind kernels on Auto meshes. `probes.AUTO_MESHES` tries them."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import Aval, LoweringContext
 
 # XLA's own descriptions of an array's shape, and of how it is cut over devices.
@@ -34,20 +34,8 @@ _NAMES = {
 def _private() -> types.SimpleNamespace:
     found: dict[str, Any] = {}
     for module, names in _NAMES.items():
-        found |= {name: getattr(importlib.import_module(module), name) for name in names}
+        found |= {name: compat.private(module, name) for name in names}
     return types.SimpleNamespace(**found)
-
-
-def lacking() -> str | None:
-    """Why this JAX cannot partition our calls, or None."""
-    try:
-        _private()
-        jax.NamedSharding._to_xla_hlo_sharding  # noqa: B018
-    except (ImportError, AttributeError) as error:
-        return f"jax {jax.__version__} lacks a name that this needs ({error})"
-    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
-        return "jax_use_shardy_partitioner is off"
-    return None
 
 
 @functools.cache
@@ -126,3 +114,25 @@ def module_of_one_device(
             axis_context=private.SPMDAxisContext(mesh, frozenset(mesh.axis_names)),
         )
     return private.module_to_bytecode(module)
+
+
+def keep_alive(ctx: LoweringContext, value: object) -> None:
+    """Keeps `value` for as long as the lowered program lives."""
+    ctx.module_context.add_keepalive(value)
+
+
+def is_shardy_on() -> bool:
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
+@compat.or_else({}, also=jax.errors.JaxRuntimeError)
+def posted_by_all(topic: str, value: str) -> dict[int, str]:
+    """Posts this process's value, and returns those that are there so far, by process.
+
+    It never waits, so of two processes only the later is sure to see the other. Without
+    `jax.distributed`, or if JAX has moved its store, the answer is empty.
+    """
+    folder = f"pallas_reduce/{topic}/"
+    store = compat.private("jax._src.distributed", "global_state").client
+    store.key_value_set(f"{folder}{jax.process_index()}", value, allow_overwrite=True)
+    return {int(key.rpartition("/")[2]): text for key, text in store.key_value_dir_get(folder)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
-from pallas_reduce._src.compat import Jaxpr
+from pallas_reduce._src.compat import Aval, Jaxpr, or_else, private
 
 
 def gumbel_mode() -> str:
@@ -13,6 +13,7 @@ def gumbel_mode() -> str:
     return "high" if getattr(jax.config, "jax_high_dynamic_range_gumbel", False) else "low"
 
 
+@or_else({})
 def consumed_keys(closed: Jaxpr) -> dict[int, np.ndarray]:
     """Maps the index of each key that a jaxpr uses up to a mask of the part that it uses.
 
@@ -20,8 +21,24 @@ def consumed_keys(closed: Jaxpr) -> dict[int, np.ndarray]:
     """
     if not getattr(jax.config, "jax_debug_key_reuse", False):
         return {}
+    signature = private("jax.experimental.key_reuse._core", "jaxpr_type_signature")(closed.jaxpr)
+    return {sink.idx: np.asarray(sink.mask) for sink in signature.sinks}
+
+
+def is_threefry_partitionable() -> bool:
+    return getattr(jax.config, "jax_threefry_partitionable", True)
+
+
+def generator_of(key: Aval) -> str:
     try:
-        from jax.experimental.key_reuse._core import jaxpr_type_signature
-    except ImportError:
-        return {}
-    return {sink.idx: np.asarray(sink.mask) for sink in jaxpr_type_signature(closed.jaxpr).sinks}
+        return str(key.dtype._impl.name)
+    except AttributeError:
+        return _traced_generator_of(key)
+
+
+def _traced_generator_of(key: Aval) -> str:
+    """The public way, which is slower: it needs a key, and so a trace."""
+    found: list[object] = []
+    struct = jax.ShapeDtypeStruct((), key.dtype)
+    jax.eval_shape(lambda x: found.append(jax.random.key_impl(x)), struct)
+    return str(found[0])

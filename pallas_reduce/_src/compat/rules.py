@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.ad_checkpoint
 from jax.extend import core
-from jax.interpreters import partial_eval
+from jax.interpreters import batching, partial_eval
 
+from pallas_reduce._src import compat
 from pallas_reduce._src.compat import Equation, Jaxpr
 
 Mask = tuple[bool, ...]
 # Where an array has the axis of a `vmap`, or None if it is not mapped.
 Dim = int | None
+
+DEAD_CODE_TABLE = "dce_rules"
+PARTIAL_EVAL_TABLES = ("custom_partial_eval_rules", "partial_eval_jaxpr_custom_rules")
+_added: list[tuple[str, core.Primitive]] = []
 
 
 def batched(jaxpr: Jaxpr, axis_data: Any, dims: Sequence[Dim]) -> tuple[Jaxpr, Sequence[Dim]]:
@@ -44,6 +50,43 @@ def pruned(jaxpr: Jaxpr, used: Sequence[bool], kept: Sequence[bool] = ()) -> tup
     """
     new, needed = partial_eval.dce_jaxpr(jaxpr.jaxpr, list(used), instantiate=list(kept) or False)
     return closed(new), tuple(needed)
+
+
+def _table(name: str) -> dict[core.Primitive, Any]:
+    """One of JAX's tables of optional rules, or else a table that nobody reads."""
+    return getattr(partial_eval, name, {})
+
+
+def _add(table: str, primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    _table(table)[primitive] = rule
+    _added.append((table, primitive))
+
+
+def withdraw(tables: Sequence[str]) -> None:
+    """Takes this package's rules out of those tables, so that JAX applies its defaults."""
+    for table, primitive in _added:
+        if table in tables:
+            _table(table).pop(primitive, None)
+
+
+def register_dce(primitive: core.Primitive, rule: Callable[[list[bool], Equation], Any]) -> None:
+    # jax 0.11 passes (used, eqn) and 0.12 passes (used, live_inputs, eqn).
+    _add(DEAD_CODE_TABLE, primitive, lambda used, *rest: rule(used, rest[-1]))
+
+
+def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Registers `rule(axis_data, operands, dims, **params)` for `vmap`."""
+
+    def with_axis_of_operands(operands: Sequence[Any], dims: Sequence[Dim], **params: Any) -> Any:
+        x, d = next((x, d) for x, d in zip(operands, dims, strict=True) if d is not None)
+        mesh_axis = compat.mesh_axes_of(jax.typeof(x).sharding.spec)[d]
+        axis_data = types.SimpleNamespace(size=x.shape[d], explicit_mesh_axis=mesh_axis)
+        return rule(axis_data, operands, dims, **params)
+
+    if hasattr(batching, "fancy_primitive_batchers"):
+        batching.fancy_primitive_batchers[primitive] = rule
+    else:
+        batching.primitive_batchers[primitive] = with_axis_of_operands
 
 
 def register_partial_eval(
@@ -84,16 +127,16 @@ def register_partial_eval(
             return eqn, None, [False] * count, [False] * count, []
         return eqn, eqn, [False] * count, [True] * count, residuals
 
-    getattr(partial_eval, "custom_partial_eval_rules", {})[primitive] = while_tracing
-    getattr(partial_eval, "partial_eval_jaxpr_custom_rules", {})[primitive] = inside_remat
+    for_tracing, for_remat = PARTIAL_EVAL_TABLES
+    _add(for_tracing, primitive, while_tracing)
+    _add(for_remat, primitive, inside_remat)
 
 
+@compat.or_else(None)
 def register_checks(primitive: core.Primitive, stand_in: Callable[..., object]) -> None:
     """Has checkify look at `stand_in(*operands, **params)` before the primitive itself."""
-    try:
-        from jax._src.checkify import Error, checkify_jaxpr, default_checkify_rule, error_checks
-    except ImportError:
-        return
+    from jax._src.checkify import Error, checkify_jaxpr, default_checkify_rule, error_checks
+
     own_rule = error_checks.get(primitive, functools.partial(default_checkify_rule, primitive))
 
     def check(*args: Any, **params: Any) -> Any:
@@ -106,3 +149,26 @@ def register_checks(primitive: core.Primitive, stand_in: Callable[..., object]) 
         return own_rule(*context, error, enabled, *operands, **params)
 
     error_checks[primitive] = check
+
+
+@compat.or_else(None)
+def register_nan_check(primitive: core.Primitive, name_of: Callable[[Any], str]) -> None:
+    """Lets checkify look for NaN in a primitive's results, and report `name_of(params)`."""
+    from jax._src.checkify import error_checks, nan_error_check
+
+    def check(*args: Any, **params: Any) -> Any:
+        named = types.SimpleNamespace(
+            name=name_of(params), bind=primitive.bind, multiple_results=True
+        )
+        return nan_error_check(named, *args, **params)
+
+    error_checks[primitive] = check
+
+
+def expand_early(
+    primitive: Any, when: Callable[[dict[str, Any]], bool], expand: Callable[..., Any]
+) -> None:
+    """From jax 0.12 on, a primitive with an `unreduced` result is expanded before lowering."""
+    if compat.JAX_VERSION >= (0, 12):
+        primitive.is_high = lambda *_, **params: when(params)
+        primitive.to_lojax = expand

@@ -10,17 +10,27 @@ from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
-from jax.interpreters.partial_eval import DynamicJaxprTracer
+from jax.interpreters import partial_eval
 
 from pallas_reduce._src.compat import Atom, Equation
 
 Trace = Any
 Tracer = Any
+# No type is a subclass of an empty tuple.
+_STAGED_TRACER: Any = getattr(partial_eval, "DynamicJaxprTracer", ())
 
 
 def current_trace() -> Trace:
     with core.take_current_trace() as trace:
         return trace
+
+
+def is_staging() -> bool:
+    """Whether a jaxpr is being built, as inside `jit`. `grad` and `vmap` alone build none."""
+    trace = current_trace()
+    while trace is not None and not hasattr(trace, "frame"):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def is_trace_type(kind: type) -> bool:
@@ -29,7 +39,7 @@ def is_trace_type(kind: type) -> bool:
 
 def is_staged_type(kind: type) -> bool:
     """Whether it is that of a tracer which stands for a variable, and holds no value."""
-    return issubclass(kind, DynamicJaxprTracer)
+    return issubclass(kind, _STAGED_TRACER)
 
 
 def belongs_to(value: object, trace: Trace) -> bool:
@@ -96,7 +106,7 @@ class Census:
     def watching(self, trace: Trace) -> Iterator[None]:
         frame: Any = getattr(trace, "frame", None)
         original: Any = getattr(frame, "debug_info", None)
-        if not (hasattr(original, "_replace") and hasattr(DynamicJaxprTracer, "_debug_info")):
+        if not (hasattr(original, "_replace") and hasattr(_STAGED_TRACER, "_debug_info")):
             yield
             return
         self._copy = original._replace()
@@ -109,3 +119,19 @@ class Census:
 
     def may_have_survivors(self) -> bool:
         return self._copy is None or sys.getrefcount(self._copy) > self._references
+
+
+class _ReportingList(list[Any]):
+    on_append: Callable[[], None]
+
+    def append(self, item: Any) -> None:
+        super().append(item)
+        self.on_append()
+
+
+def watch_equations(on_equation: Callable[[], None]) -> None:
+    """Has the jaxpr that is now being traced report each new equation, if JAX allows that."""
+    frame: Any = getattr(current_trace(), "frame", None)
+    if isinstance(getattr(frame, "tracing_eqns", None), list):
+        frame.tracing_eqns = _ReportingList(frame.tracing_eqns)
+        frame.tracing_eqns.on_append = on_equation

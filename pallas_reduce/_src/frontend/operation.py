@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat.staging import is_staging
+from pallas_reduce._src.compat.tracers import is_staging
 from pallas_reduce._src.frontend import config
 from pallas_reduce._src.frontend.arguments import as_array, as_operand, static_axis, unwrapped
 

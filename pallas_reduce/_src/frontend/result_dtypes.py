@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat.casts import is_users_cast
+from pallas_reduce._src.compat.equations import is_users_cast
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.program import tracing
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat.casts import is_users_cast
+from pallas_reduce._src.compat.equations import is_users_cast
 from pallas_reduce._src.frontend import labels
 from pallas_reduce._src.frontend.arguments import Operand
 from pallas_reduce._src.frontend.row_space import Rows, mismatch

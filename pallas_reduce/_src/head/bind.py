@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import probes
 from pallas_reduce._src.head import primitive, total
 from pallas_reduce._src.head.call import (
     CLASSES,
@@ -127,6 +128,7 @@ def bind(
       is_total: whether the first result is summed over the tokens.
       ignores_tokens: whether to keep NaN in the hidden states out of the weights' derivatives.
     """
+    probes.withdraw_failing_rules()
     labels = TOKEN_LABELS[: len(shape) - 1] + CLASSES
     operands: list[_Labelled] = []
     reads: list[Read] = []

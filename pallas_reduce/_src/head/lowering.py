@@ -13,6 +13,7 @@ from jax import Array
 from jax.interpreters import mlir
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import modules
 from pallas_reduce._src.head import loop
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head
 from pallas_reduce._src.primitive.buffers import dataflow, surroundings
@@ -48,7 +49,7 @@ def _gets_transposed(y: Buffer) -> bool:
 
 
 def _transposed_of_each_head(_: compat.LoweringContext) -> dict[Head, _Transposed]:
-    jaxpr = compat.program_being_lowered()
+    jaxpr = modules.program_being_lowered()
     try:
         uses = dataflow.body_of(jaxpr, {}).all_uses() if jaxpr else []
     except (AttributeError, KeyError):  # A new JAX has renamed a parameter of some primitive.
@@ -104,8 +105,8 @@ def expanded(head: Head, operands: Sequence[compat.Aval], devices: int) -> compa
 
 
 def lower(ctx: compat.LoweringContext, *operands: Any, head: Head) -> Any:
-    on_gpu = compat.platforms(ctx) in (("cuda",), ("rocm",)) and not compat.is_export(ctx)
-    flips = compat.once_per_module(ctx, _transposed_of_each_head).get(head, _Transposed())
+    on_gpu = modules.platforms(ctx) in (("cuda",), ("rocm",)) and not modules.is_export(ctx)
+    flips = modules.once_per_module(ctx, _transposed_of_each_head).get(head, _Transposed())
     as_stored = dataclasses.replace(
         head,
         dims=tuple(dims[::-1] if i in flips.operands else dims for i, dims in enumerate(head.dims)),
@@ -117,7 +118,7 @@ def lower(ctx: compat.LoweringContext, *operands: Any, head: Head) -> Any:
 
     def traced(*arrays: Array) -> list[Array]:
         stored = [x.T if i in flips.operands else x for i, x in enumerate(arrays)]
-        fn = functools.partial(run, as_stored, devices=compat.device_count(ctx), on_gpu=on_gpu)
+        fn = functools.partial(run, as_stored, devices=modules.device_count(ctx), on_gpu=on_gpu)
         closed = jax.make_jaxpr(fn)(*stored)
         surroundings.add_calls_of(ctx, closed.jaxpr)
         results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *stored)
@@ -125,4 +126,4 @@ def lower(ctx: compat.LoweringContext, *operands: Any, head: Head) -> Any:
 
     rule = mlir.lower_fun(traced, multiple_results=True)
     with compat.unchecked_varying_axes(), head.program.precision():
-        return rule(compat.without_varying_axes(ctx), *operands)
+        return rule(modules.without_varying_axes(ctx), *operands)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import rules
 from pallas_reduce._src.head import lowering
 from pallas_reduce._src.head.call import TOKEN_LABELS, Head, Read, Write
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
@@ -198,10 +199,10 @@ head_p.def_impl(_head_impl)
 head_p.def_abstract_eval(lambda *avals, head: head.result_types(avals))
 ad.primitive_jvps[head_p] = _head_jvp
 ad.primitive_transposes[head_p] = _head_transpose
-batching.fancy_primitive_batchers[head_p] = _head_batch
-compat.register_dce(head_p, _head_dce)
-compat.register_nan_check(head_p, lambda params: params["head"].program.name)
-compat.expand_early(
+rules.register_batching(head_p, _head_batch)
+rules.register_dce(head_p, _head_dce)
+rules.register_nan_check(head_p, lambda params: params["head"].program.name)
+rules.expand_early(
     head_p,
     when=lambda params: any(write.unreduced for write in params["head"].writes),
     expand=lambda *xs, head: lowering.run(head, *xs),

@@ -8,6 +8,7 @@ import jax
 from jax import Array, lax
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import probes
 from pallas_reduce._src.primitive.call import Call, common_space, conform, one_axis_error
 from pallas_reduce._src.primitive.row_map import row_map
 from pallas_reduce._src.program.forms import Form, form_of
@@ -41,6 +42,7 @@ def bind(
       has_tables: whether the first dimension counts the entries of operands that the program looks
         up. The results then have size 1 along it.
     """
+    probes.withdraw_failing_rules()
     rank = max(x.ndim for x in operands)
     operands = [lax.expand_dims(x, range(rank - x.ndim)) for x in operands]
     closed = program.closed

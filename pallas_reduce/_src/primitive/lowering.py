@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import choice, execute
 from pallas_reduce._src.backends.catalog import FALLBACK
+from pallas_reduce._src.compat import modules
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import hardware
 from pallas_reduce._src.plan.problem import Problem
@@ -41,7 +42,7 @@ def target_on(
 ) -> Target:
     kind = compat.mesh_device_kind(mesh)
     if platform == "cuda":
-        card = cards.find_card(kind, compat.local_gpus(ctx))
+        card = cards.find_card(kind, modules.local_gpus(ctx))
         target = Target(platform, card.gpu.name, card.gpu, doubt=card.doubt)
         if card.is_local:
             return dataclasses.replace(target, refusal=card.obstacle)
@@ -56,12 +57,12 @@ def target_on(
 
 def find_target(platform: str | None, ctx: compat.LoweringContext, call: Call) -> Target:
     target = target_on(platform or "this platform", call.space.sharding.mesh, ctx)
-    if compat.is_export(ctx):
+    if modules.is_export(ctx):
         doubt = "an exported program may run on any" if platform != "cpu" else None
         target = dataclasses.replace(
             target, is_export=True, doubt=doubt, obstacle=None, refusal=None
         )
-    if is_partitioned(call, compat.device_count(ctx)):
+    if is_partitioned(call, modules.device_count(ctx)):
         target = dataclasses.replace(target, is_partitioned=True, mesh_obstacle=auto.obstacle(ctx))
     if platform is None or call.backend == FALLBACK.name:
         return target
@@ -123,7 +124,7 @@ def _lower_with(run: Runner, ctx: compat.LoweringContext, call: Call, *operands:
             return partition(call, run, *arrays)
 
     rule = mlir.lower_fun(traced, multiple_results=True)
-    return rule(compat.without_varying_axes(ctx), *operands)
+    return rule(modules.without_varying_axes(ctx), *operands)
 
 
 def _gets_kernels(ctx: compat.LoweringContext, call: Call, target: Target) -> bool:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import rules
@@ -162,15 +162,15 @@ row_map_p.def_impl(_row_map_impl)
 row_map_p.def_abstract_eval(lambda *_, **params: Call(**params).result_types)
 ad.primitive_jvps[row_map_p] = _row_map_jvp
 ad.primitive_transposes[row_map_p] = _row_map_transpose
-batching.fancy_primitive_batchers[row_map_p] = _row_map_batch
-compat.register_dce(row_map_p, _row_map_dce)
+rules.register_batching(row_map_p, _row_map_batch)
+rules.register_dce(row_map_p, _row_map_dce)
 rules.register_partial_eval(
     row_map_p,
     unknown_results=lambda unknown, params: dependence.late_results(params["program"], unknown),
     bind_apart=_bind_apart,
     only_results=_row_map_dce,
 )
-compat.register_nan_check(row_map_p, lambda params: params["program"].name)
+rules.register_nan_check(row_map_p, lambda params: params["program"].name)
 mlir.register_lowering(row_map_p, functools.partial(lowering.lower, None))
 for _platform in ("cpu", "cuda", "rocm"):
     mlir.register_lowering(row_map_p, functools.partial(lowering.lower, _platform), _platform)

@@ -21,6 +21,7 @@ from jax import Array, lax
 from jax.extend.core import Literal, Primitive
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import randomness
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.dtypes import UINT32
 from pallas_reduce._src.jaxprs import evaluation
@@ -93,11 +94,11 @@ def _flat_index(digits: Sequence[tuple[Array, compat.Size]]) -> Words:
 
 def can_draw_with(key: compat.Aval) -> bool:
     """Whether a kernel can draw what JAX draws with this key."""
-    return compat.generator_of(key) == "threefry2x32" and compat.is_threefry_partitionable()
+    return randomness.generator_of(key) == "threefry2x32" and randomness.is_threefry_partitionable()
 
 
 def _check_generator(name: str, aval: compat.Aval) -> None:
-    if dtypes.is_key(aval.dtype) and (generator := compat.generator_of(aval)) != "threefry2x32":
+    if dtypes.is_key(aval.dtype) and (generator := randomness.generator_of(aval)) != "threefry2x32":
         raise NotImplementedError(
             f"{name}: a key has the generator {generator!r}, and kernels have only"
             " 'threefry2x32'. Make it with jax.random.key(seed, impl='threefry2x32'), or draw"
@@ -164,7 +165,7 @@ class _Translator:
             return _Keys(_hashed(key, (_word(0), _word(args[1])), is_draw=False))
         if key[0].shape:
             raise refusals.refusal(self.name, eqn, "takes several keys", "Write a Python loop.")
-        if not compat.is_threefry_partitionable():
+        if not randomness.is_threefry_partitionable():
             advice = "Leave jax_threefry_partitionable at its default, True."
             raise refusals.refusal(self.name, eqn, "needs the partitionable generator", advice)
         if name in ("random_bits", "random_plane"):

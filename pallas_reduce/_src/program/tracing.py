@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.compat import tracers
 from pallas_reduce._src.ir import dtypes, monoids, vocabulary
 from pallas_reduce._src.jaxprs import evaluation, names
 from pallas_reduce._src.program import moves, refusals
@@ -194,7 +195,7 @@ def trace_within_limit(
             )
 
     def watched(*args: Any) -> Any:
-        compat.watch_equations(lambda: refuse_if_large(next(count)))
+        tracers.watch_equations(lambda: refuse_if_large(next(count)))
         return fn(*args)
 
     closed = trace(watched, avals)

@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat import equations, nesting
+from pallas_reduce._src.compat import equations
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.jaxprs import names, walks
 from pallas_reduce._src.primitive.call import mesh_axes
@@ -97,7 +97,9 @@ class Use:
     @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether it may do anything with its operands, such as slice them or write into them."""
-        return self.name == "head" or nesting.is_foreign(self.eqn.primitive) or bool(self.unentered)
+        return (
+            self.name == "head" or equations.is_foreign(self.eqn.primitive) or bool(self.unentered)
+        )
 
     def depends_on(self, earlier: set[Use]) -> bool:
         """Whether all of `earlier` must have run before this can."""

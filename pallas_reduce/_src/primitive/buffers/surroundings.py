@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat import nesting
+from pallas_reduce._src.compat import equations, modules
 from pallas_reduce._src.jaxprs import walks
 from pallas_reduce._src.primitive.buffers import alignment, dataflow, donation, overlap, slices
 from pallas_reduce._src.primitive.buffers.aliases import Aliases
@@ -54,7 +54,7 @@ def _largest_foreign_array(body: Body) -> int:
     Their lowering rules may make calls that no jaxpr shows, on slices of those arrays. Such a call
     gets the code of any equal one that is in sight.
     """
-    foreign = (x for x in _all_equations(body) if nesting.is_foreign(x.primitive))
+    foreign = (x for x in _all_equations(body) if equations.is_foreign(x.primitive))
     return max((Buffer(v.aval).bits for x in foreign for v in (*x.invars, *x.outvars)), default=0)
 
 
@@ -104,9 +104,9 @@ def _of_calls_in(
 
     A part of a program may lie beside any slice, so its calls use none.
     """
-    has_slices = is_whole and compat.platforms(ctx) != ("cpu",)
+    has_slices = is_whole and modules.platforms(ctx) != ("cpu",)
     try:
-        body = dataflow.body_of(jaxpr, compat.donated_arguments(ctx, jaxpr) if is_whole else {})
+        body = dataflow.body_of(jaxpr, modules.donated_arguments(ctx, jaxpr) if is_whole else {})
         uses = list(_of_each_use(body, has_slices=has_slices))
     except (AttributeError, KeyError, TypeError):  # A new JAX has changed some primitive.
         return {}
@@ -118,19 +118,19 @@ def _of_calls_in(
 
 
 def _of_each_call(ctx: compat.LoweringContext) -> dict[Call, Surroundings]:
-    jaxpr = compat.program_being_lowered()
+    jaxpr = modules.program_being_lowered()
     if jaxpr is None:
         return {}
-    return _of_calls_in(ctx, jaxpr, is_whole=not nesting.is_lowering_a_part())
+    return _of_calls_in(ctx, jaxpr, is_whole=not modules.is_lowering_a_part())
 
 
 def add_calls_of(ctx: compat.LoweringContext, jaxpr: compat.Jaxpr) -> None:
     """Learns about calls that a lowering rule has just made, and that are used nowhere else."""
-    if not compat.is_export(ctx):
-        compat.once_per_module(ctx, _of_each_call).update(_of_calls_in(ctx, jaxpr, is_whole=False))
+    if not modules.is_export(ctx):
+        modules.once_per_module(ctx, _of_each_call).update(_of_calls_in(ctx, jaxpr, is_whole=False))
 
 
 def surroundings_of(ctx: compat.LoweringContext, call: Call) -> Surroundings:
-    if compat.is_export(ctx):  # It will become part of a program that does not exist yet.
+    if modules.is_export(ctx):  # It will become part of a program that does not exist yet.
         return Surroundings()
-    return compat.once_per_module(ctx, _of_each_call).get(call, Surroundings())
+    return modules.once_per_module(ctx, _of_each_call).get(call, Surroundings())

@@ -26,7 +26,7 @@ from jax import Array
 from pallas_reduce._src import compat
 from pallas_reduce._src.backends import execute
 from pallas_reduce._src.backends.catalog import FALLBACK
-from pallas_reduce._src.compat import partitioner
+from pallas_reduce._src.compat import modules, partitioner, probes
 from pallas_reduce._src.compat.partitioner import HloShape, HloSharding
 from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive.call import Call
@@ -40,11 +40,15 @@ Answer = tuple[bytes, Sequence[HloSharding], HloSharding]
 
 def obstacle(ctx: compat.LoweringContext | None = None) -> str | None:
     """Why no call of this program can have kernels on an Auto mesh."""
-    if ctx and (compat.is_export(ctx) or partitioner.may_be_compiled_elsewhere(ctx)):
+    if not partitioner.is_shardy_on():
+        return "jax_use_shardy_partitioner is off"
+    if fault := probes.AUTO_MESHES.fault():
+        return fault
+    if ctx and (modules.is_export(ctx) or partitioner.may_be_compiled_elsewhere(ctx)):
         return "the program may be compiled by another process"
     if auto_keys.source_hash() is None:
         return "this package's source cannot be read, so stale cache entries cannot be told apart"
-    return partitioner.lacking()
+    return None
 
 
 def check_processes_agree(ctx: compat.LoweringContext, call: Call, target: Target) -> None:
@@ -216,11 +220,11 @@ def offer_kernels(
         call,
         target,
         devices,
-        compat.platforms(ctx),
-        ctx.module_context.backend,
+        modules.platforms(ctx),
+        modules.client_of(ctx),
         settings.jax_enable_x64,
         settings.jax_default_device,
     )
-    ctx.module_context.add_keepalive(_jobs.setdefault(key.encode(), job))
+    partitioner.keep_alive(ctx, _jobs.setdefault(key.encode(), job))
     rule = _sharding_rule(ctx.avals_in, ctx.avals_out)
     return partitioner.custom_call(ctx, _CUSTOM_CALL, [*operands, *shadow], key, rule)

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from pallas_reduce._src.backends.catalog import KERNEL_BACKENDS, OPTIONS
-from pallas_reduce._src.compat import processes
+from pallas_reduce._src.compat import partitioner
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.plan import tuning_files
 from pallas_reduce._src.plan.problem import Shape
@@ -74,7 +74,7 @@ def check_tuning_agrees(call: Call, target: Target) -> None:
     program = call.program.flattened.graph.fingerprint
     # Only the same turn is compared, since the files may change for all between two lowerings.
     _lowerings[program] += 1
-    posted = processes.posted_by_all(f"tuning/{program}/{_lowerings[program]}", own)
+    posted = partitioner.posted_by_all(f"tuning/{program}/{_lowerings[program]}", own)
     if others := sorted(process for process, digest in posted.items() if digest != own):
         raise ValueError(
             f"{call.program.name}: processes {jax.process_index()} and {others[0]} share an Auto"
