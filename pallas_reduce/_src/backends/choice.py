@@ -12,7 +12,7 @@ from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, KERNEL_BACKE
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
 from pallas_reduce._src.passes import pipeline
-from pallas_reduce._src.plan import tuning_files
+from pallas_reduce._src.plan import dots, tuning_files
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem, next_power_of_two
 from pallas_reduce._src.plan.target import Target
@@ -188,7 +188,7 @@ def _choose_freely(problem: Problem, target: Target, *, tuned: bool) -> Choice:
         return _choose_for_all_kernels(backend, problem, problem.graph.whole, target, tuned=tuned)
     if reason := why_not(backend, problem, target):
         return _fall_back(problem, target, f"not {backend.name}: {reason}")
-    if problem.is_matrix_product and not backend.keeps_product(problem.collapsed()):
+    if dots.is_matrix_product(problem) and not backend.keeps_product(problem.collapsed()):
         return _fall_back(problem, target, "XLA is faster here: it is a matrix product")
     if tuned and (found := _tuned(problem, "auto", target)):
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Problem, with_ones
 
@@ -24,3 +25,19 @@ def result_buffers(problem: Problem, layers: int, pieces: int) -> list[Buffer]:
             shape = (*shape[:axis], pieces, *shape[axis + 1 :])
         buffers.append(Buffer(shape, dtypes.widen_float(result.dtype) if summed else result.dtype))
     return buffers
+
+
+def why_slow(problem: Problem) -> str | None:
+    """Why a kernel would write too much.
+
+    It adds up only along the dimensions that all summed rows share. The gradients of `a[i, :]` and
+    of `b[j, :]` share none, so it would write a term for every pair.
+    """
+    partial_sum = problem.size // problem.count(problem.looped)
+    if (
+        problem.summed_rows
+        and dots.reuses_operands(problem)
+        and partial_sum > problem.largest_array
+    ):
+        return "a kernel's partial sums would be larger than any operand"
+    return None

@@ -6,13 +6,84 @@ import dataclasses
 import functools
 import operator
 
-from pallas_reduce._src.ir import dtypes, nodes
+from pallas_reduce._src.ir import dtypes, monoids, nodes
+from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import tables
-from pallas_reduce._src.plan.problem import Access, Problem, cdiv
+from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 
+# The most vectors that can share one read of a matrix. With more, it is a matrix product.
+SHARED_VECTORS = 8
 # With more vectors than this, a matrix product of slabs of the weights is faster than a kernel.
 MOST_VECTORS = 64
+# A product stays one when it is negated or rounded.
+_PRODUCT = ("mul", "neg", "convert", "settle")
+
+
+def _row_inputs(x: Node) -> frozenset[Node]:
+    needed = nodes.walk([x], needs=lambda y: y.args if y.is_row else ())
+    return frozenset(y for y in needed if y.op == "input" and y.is_row and y.dtype != dtypes.BOOL)
+
+
+def _has_two_factors(terms: Node) -> bool:
+    """Whether a row is a product whose factors read different operands, unlike `(a - b) ** 2`."""
+    product = nodes.walk([terms], needs=lambda x: x.args if x.op in _PRODUCT else ())
+    reads = {_row_inputs(x) for x in product if x.op not in _PRODUCT}
+    return len(reads - {frozenset()}) > 1
+
+
+def is_sum_of_products(graph: Graph) -> bool:
+    """Whether the program is a dot product, with any other sums beside it and scalar work after."""
+    if len(graph.sweeps) != 1 or not graph.stages:
+        return False
+    folds = graph.stages[0]
+    are_sums = all(fold.param is monoids.SUM for fold in folds)
+    return are_sums and any(_has_two_factors(fold.args[0]) for fold in folds)
+
+
+def is_float32_dot(problem: Problem) -> bool:
+    """Whether its one fold adds up the products of two float32 operands."""
+    if not is_sum_of_products(problem.graph) or len(problem.graph.stages[0]) != 1:
+        return False
+    (terms,) = problem.graph.stages[0][0].args
+    factors = {x for x in terms.args if x.op == "input" and x.is_row}
+    return terms.op == "mul" and terms.dtype == dtypes.FLOAT32 and len(factors) == 2
+
+
+def reuses_operands(problem: Problem) -> bool:
+    """Whether a sum uses each value of the largest array more often than a kernel can share it."""
+    if tables.once_per_row(problem.graph):
+        return False
+    uses = problem.size // problem.largest_array
+    if is_sum_of_products(problem.graph):
+        return uses > SHARED_VECTORS
+    return uses > 1 and bool(problem.summed_rows)
+
+
+def _rows_over_all_pairs(problem: Problem) -> list[Node]:
+    """The rows that vary along every dimension of the problem."""
+
+    def long_dims(shape: Shape) -> set[int]:
+        return {d for d, size in enumerate(shape) if size > 1}
+
+    whole = long_dims(problem.shape)
+    along_row = whole.intersection(problem.axes)
+    dims = {x.node: long_dims(x.shape) for x in problem.operands}
+    for x in problem.graph.nodes:
+        if x.op == "iota":
+            dims[x] = along_row
+        elif x not in dims:
+            inherited = {d for arg in x.args for d in dims[arg]}
+            dims[x] = inherited if x.is_row else inherited - along_row
+    return [x for x in problem.graph.nodes if x.is_row and dims[x] == whole]
+
+
+# In `sum(f(a[i]) * g(b[j]))`, XLA computes f and g once for each row of a and of b, and hands the
+# pairs to a matrix product. In `sum(abs(a[i] - b[j]))` the shapes are the same, but the subtraction
+# is done for every pair, which no matrix product can do. So only products may span all pairs.
+def is_matrix_product(problem: Problem) -> bool:
+    """Whether a call, forward or backward, multiplies many rows by many others and adds up."""
+    return reuses_operands(problem) and all(x.op in _PRODUCT for x in _rows_over_all_pairs(problem))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +104,11 @@ def _factors(x: Node) -> list[Node]:
 
 def factors_of(problem: Problem, fold: Node, vector: int) -> Factors | None:
     """None unless the fold is a sum of floats with two factors that vary within `vector` values."""
-    if problem.is_columnar or not problem.is_sum_of_products or not dtypes.is_float(fold.dtype):
+    if (
+        problem.is_columnar
+        or not is_sum_of_products(problem.graph)
+        or not dtypes.is_float(fold.dtype)
+    ):
         return None
     (terms,) = fold.args
     is_short_product = terms.op == "mul" and sum(x.op == "mul" for x in nodes.walk([terms])) <= 4
@@ -101,7 +176,7 @@ def vector_count(problem: Problem) -> int:
 
 def is_quantized(problem: Problem) -> bool:
     """Whether it is a sum of products, of which a matrix product would have to widen the matrix."""
-    return problem.is_sum_of_products and dtypes.bits(matrix_of(problem).dtype) <= 8
+    return is_sum_of_products(problem.graph) and dtypes.bits(matrix_of(problem).dtype) <= 8
 
 
 def shared_vectors(problem: Problem, most: int) -> list[int]:

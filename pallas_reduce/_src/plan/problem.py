@@ -10,15 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from pallas_reduce._src.ir import dtypes, monoids
+from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.graph import Graph, Output
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
-from pallas_reduce._src.plan import tables
 
 Shape = tuple[int, ...]
-# The most vectors that can share one read of a matrix. With more, it is a matrix product.
-SHARED_VECTORS = 8
 
 
 def cdiv(a: int, b: int) -> int:
@@ -216,32 +213,9 @@ class Problem:
         return self.length * sum(dtypes.bits(x.dtype) for x in reread) // 8
 
     @property
-    def is_sum_of_products(self) -> bool:
-        """Whether the program is a dot product, with any scalar work after it."""
-        graph = self.graph
-        if len(graph.sweeps) != 1 or not graph.stages:
-            return False
-        factors = [x for x in graph.sweeps[0].reads if x.dtype != dtypes.BOOL]
-        return len(factors) > 1 and all(fold.param is monoids.SUM for fold in graph.stages[0])
-
-    @property
-    def is_float32_dot(self) -> bool:
-        """Whether its one fold adds up the products of two float32 operands."""
-        if not self.is_sum_of_products or len(self.graph.stages[0]) != 1:
-            return False
-        (terms,) = self.graph.stages[0][0].args
-        factors = {x for x in terms.args if x.op == "input" and x.is_row}
-        return terms.op == "mul" and terms.dtype == dtypes.FLOAT32 and len(factors) == 2
-
-    @property
-    def is_matrix_product(self) -> bool:
-        """Whether each value of the largest array is used more often than a kernel can share it."""
-        if tables.once_per_row(self.graph):
-            return False
-        uses = self.size // max(x.size for x in (*self.operands, *self.results))
-        if self.is_sum_of_products:
-            return uses > SHARED_VECTORS
-        return uses > 1 and bool(self.summed_rows)
+    def largest_array(self) -> int:
+        """The number of values in the largest operand or result."""
+        return max(x.size for x in (*self.operands, *self.results))
 
     def collapsed(self) -> Problem:
         """The same problem with no dimension of size 1, and with like neighbours merged."""

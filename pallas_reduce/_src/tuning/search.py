@@ -22,7 +22,7 @@ from pallas_reduce._src.backends import choice, execute, planning
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, OPTIONS
 from pallas_reduce._src.explain import report
 from pallas_reduce._src.ir import dtypes
-from pallas_reduce._src.plan import tuning_files
+from pallas_reduce._src.plan import dots, tuning_files
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.plan.target import Target
@@ -86,7 +86,7 @@ class _Search:
                 break
         self.is_within_bounds = bounds.judge_for(problem, operands, plain)
         # A CPU's operands are often in its cache in real programs too, but a model's weights not.
-        is_cached = target.platform == "cpu" and not problem.is_sum_of_products
+        is_cached = target.platform == "cpu" and not dots.is_sum_of_products(problem.graph)
         self.copies = timing.copies_of(operands, 0 if is_cached else timing.UNCACHED_BYTES)
         self.default = self.leader = _compile(default, target, self.copies)
         self.best: Settings | None = None
@@ -157,7 +157,7 @@ def _tunable_calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[_Call]:
         is_free = requested == "auto" and problem.graph.whole is None
         names = list(BACKENDS) if is_free else [default.backend]
         backends = [name for name in names if not choice.why_not(BACKENDS[name], problem, target)]
-        is_left_to_xla = problem.is_matrix_product and default.backend == FALLBACK.name
+        is_left_to_xla = dots.is_matrix_product(problem) and default.backend == FALLBACK.name
         if problem.size and backends != [FALLBACK.name] and not is_left_to_xla:
             key = tuning_files.key_of(problem.collapsed(), target.device)
             calls[key] = _Call(key, problem, target, default, backends)

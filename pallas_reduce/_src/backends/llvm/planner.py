@@ -14,6 +14,7 @@ from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.llvm import chunks, host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
 from pallas_reduce._src.ir import dtypes, monoids
+from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, next_power_of_two, with_ones
@@ -72,7 +73,7 @@ def _is_plain_column_sum(problem: Problem) -> bool:
 
 
 def why_slow(problem: Problem) -> str | None:
-    if problem.is_float32_dot:
+    if dots.is_float32_dot(problem):
         return "it reads several rows of a float32 dot product at once"
     if _is_plain_column_sum(problem):
         return "both would read these long float32 columns twice"
@@ -99,11 +100,19 @@ def _columns(problem: Problem, cpu: host.Host, piece: int) -> int:
     return min(problem.shape[-1], _MOST_COLUMNS, fitting)
 
 
+def _only_sums_several_rows(graph: Graph) -> bool:
+    """Whether its one sweep reads several operands and adds up, as a dot product does."""
+    if len(graph.sweeps) != 1 or not graph.stages:
+        return False
+    reads = [x for x in graph.sweeps[0].reads if x.dtype != dtypes.BOOL]
+    return len(reads) > 1 and all(fold.param is monoids.SUM for fold in graph.stages[0])
+
+
 def _default_lanes(problem: Problem, cpu: host.Host) -> int:
     graph = problem.graph
     is_crowded = any(len(stage) > 2 for stage in graph.stages) or problem.is_columnar
     # Decoding, hashes and searches hold many values for each lane.
-    if problem.is_sum_of_products or graph.searches or len(graph.nodes) > _FEW_NODES:
+    if _only_sums_several_rows(graph) or graph.searches or len(graph.nodes) > _FEW_NODES:
         return _LANES // 2 if is_crowded or graph.is_backward else _LANES
     widest = 2 * _LANES if cpu.has_avx512 else _LANES
     if is_crowded:
@@ -172,7 +181,7 @@ def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
 
 
 def _has_dot_kernel(problem: Problem, lanes: int) -> bool:
-    if not problem.is_sum_of_products or any(problem.summed):
+    if not dots.is_sum_of_products(problem.graph) or any(problem.summed):
         return False
     return all(dots.factors_of(problem, fold, lanes) for fold in problem.graph.stages[0])
 
@@ -191,7 +200,7 @@ def _dot_chunk(problem: Problem) -> int:
 
 def keeps_product(problem: Problem) -> bool:
     """Tiles keep up with XLA's product of narrow weights, and need no memory to widen them."""
-    if not problem.is_sum_of_products or dots.matrix_of(problem).dtype.itemsize >= 4:
+    if not dots.is_sum_of_products(problem.graph) or dots.matrix_of(problem).dtype.itemsize >= 4:
         return False
     is_few = dots.vector_count(problem) <= dots.MOST_VECTORS
     return is_few or (dots.is_quantized(problem) and not problem.is_columnar)

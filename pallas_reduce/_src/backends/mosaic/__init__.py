@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.backends import base
+from pallas_reduce._src.backends import base, gpu_buffers
 from pallas_reduce._src.backends.mosaic import operations
 from pallas_reduce._src.backends.mosaic.planner import configure
 from pallas_reduce._src.backends.mosaic.planner.kernel import GpuKernel
@@ -52,6 +52,7 @@ BACKEND = base.Backend(
     machine=Machine(operations.has, merges_tiles=True, has_registers=True),
     configure=configure.configure,
     emit=_emit,
+    slow_problem=gpu_buffers.why_slow,
     options=configure.OPTIONS,
     unavailable=unavailable,
     unsuited=lambda target: base.older_than_ampere(target) or target.obstacle,

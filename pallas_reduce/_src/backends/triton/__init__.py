@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from pallas_reduce._src.backends import base
+from pallas_reduce._src.backends import base, gpu_buffers
 from pallas_reduce._src.backends.triton import notice, planner
 from pallas_reduce._src.ir import dtypes, float8, vocabulary
 from pallas_reduce._src.ir.nodes import Node
@@ -63,6 +63,7 @@ BACKEND = base.Backend(
     machine=Machine(_has, merges_tiles=True, has_registers=True, fuses_by_itself=True),
     configure=planner.configure,
     emit=_emit,
+    slow_problem=gpu_buffers.why_slow,
     dtypes=base.KERNEL_DTYPES - {"int4", "uint4", *(x.name for x in (*float8.DTYPES, float8.E2M1))},
     lacks=frozenset({"cutoff", "group", "lookup"}),
     options=planner.OPTIONS,

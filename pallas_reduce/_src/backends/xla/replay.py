@@ -20,7 +20,7 @@ from pallas_reduce._src.backends.xla.arrays import (
 )
 from pallas_reduce._src.ir import dtypes, monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import picks, tables
+from pallas_reduce._src.plan import dots, picks, tables
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, with_ones
 
 
@@ -45,7 +45,7 @@ class _Replay:
             spans = all(value.shape[d] == self.problem.shape[d] for d in dims)
             # A product larger than both factors must never be written out.
             is_larger = value.shape not in (a.shape, b.shape)
-            is_gemv = a.shape != b.shape and self.problem.is_float32_dot
+            is_gemv = a.shape != b.shape and dots.is_float32_dot(self.problem)
             if spans and (is_larger or is_gemv):
                 return self.matrix_product(x.args, dims, value.shape)
         value = self.spanning(value.astype(dtypes.widen_float(value.dtype)), dims)

@@ -24,7 +24,9 @@ _BLOCKS = 8
 def dimension_to_cut(problem: Problem) -> int | None:
     """None if the problem should run whole."""
     is_known = all(isinstance(size, int) for size in problem.shape)
-    if not (is_known and problem.size and dots.is_quantized(problem) and problem.is_matrix_product):
+    if not (
+        is_known and problem.size and dots.is_quantized(problem) and dots.reuses_operands(problem)
+    ):
         return None
     is_large = dots.matrix_of(problem).size >= 2 * _SMALLEST_SLAB
     if not is_large or any(problem.summed):

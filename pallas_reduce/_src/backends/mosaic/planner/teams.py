@@ -16,7 +16,7 @@ from pallas_reduce._src.backends.mosaic.planner.thresholds import Thresholds, th
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.plan import dots
 from pallas_reduce._src.plan.hardware import Gpu
-from pallas_reduce._src.plan.problem import SHARED_VECTORS, Problem, cdiv, next_power_of_two
+from pallas_reduce._src.plan.problem import Problem, cdiv, next_power_of_two
 from pallas_reduce._src.plan.tuning_files import Settings
 
 
@@ -66,9 +66,11 @@ def _row_vector(t: Thresholds, problem: Problem) -> int:
 
 def _dot_bundle(t: Thresholds, problem: Problem) -> tuple[int, ...]:
     """Rows that read the same part of a matrix, or the same vector, go to one team."""
-    bundle = dots.shared_vectors(problem, SHARED_VECTORS)
+    bundle = dots.shared_vectors(problem, dots.SHARED_VECTORS)
     for d in dots.matrix_dims(problem)[-1:]:
-        most = t.shared_rows if math.prod(bundle) <= SHARED_VECTORS // 2 else t.shared_rows // 2
+        most = (
+            t.shared_rows if math.prod(bundle) <= dots.SHARED_VECTORS // 2 else t.shared_rows // 2
+        )
         bundle[d] = min(problem.shape[d], most)
     return tuple(bundle)
 
@@ -105,13 +107,13 @@ def _tile_vectors(t: Thresholds, problem: Problem, vector: int) -> int:
     values //= _parts(problem)
     if _has_many_operations(t, problem):
         values = min(values, t.values_with_many_operations)
-    fewest = 2 if problem.is_sum_of_products else 1
+    fewest = 2 if dots.is_sum_of_products(problem.graph) else 1
     return min(max(values // vector, fewest), t.tile_vectors)
 
 
 def _wanted_threads(t: Thresholds, problem: Problem, vector: int, vectors: int) -> int:
     """For `vectors` of a row, if blocks had no limit."""
-    is_dot = problem.is_sum_of_products
+    is_dot = dots.is_sum_of_products(problem.graph)
     share = t.values_in_dot // vector if is_dot else _tile_vectors(t, problem, vector)
     threads = next_power_of_two(cdiv(vectors, max(int(share * t.stretch), 1)))
     if is_dot and threads > WARP and vectors % threads == threads // 2:
@@ -215,7 +217,11 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     if problem.length % vector and problem.graph.stages:
         # The row's end gets a tile of its own, which most warps skip.
         unroll = min(unroll, max(problem.length // vector // (threads * blocks.cluster), 1))
-    bundle = _dot_bundle(t, problem) if problem.is_sum_of_products else (1,) * len(problem.shape)
+    bundle = (
+        _dot_bundle(t, problem)
+        if dots.is_sum_of_products(problem.graph)
+        else (1,) * len(problem.shape)
+    )
     return GpuKernel(
         problem, vector, threads, unroll, bundle, inner, cluster=blocks.cluster, piece=piece
     )
@@ -234,7 +240,7 @@ def _column_shape(
     if dots.columns_differ_in_entries(problem):
         vector = 1
     shared = [1] * len(problem.shape)
-    if problem.is_sum_of_products:
+    if dots.is_sum_of_products(problem.graph):
         shared = dots.shared_vectors(problem, t.vectors_beside_columns)
     bundles = next_power_of_two(problem.size // problem.length // vector // math.prod(shared[:-1]))
     team = next_power_of_two(cdiv(problem.length, t.column_tile_vectors))
