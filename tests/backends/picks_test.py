@@ -33,4 +33,4 @@ class PicksTest(parameterized.TestCase):
     def test_is_found_in_cross_entropy(self):
         (record,) = pr.explain(pr.cross_entropy, normal(0, 4, 9), np.zeros(4, "i4"))
         problem = record.plan.kernels[0].problem
-        self.assertLen(picks.picks_of(problem, problem.graph.stages[0]), 1)
+        self.assertLen(picks.loaded(problem), 1)

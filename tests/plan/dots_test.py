@@ -7,6 +7,7 @@ from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.explain import report
+from pallas_reduce._src.passes import marks
 from pallas_reduce._src.plan import dots
 from tests.helpers import assert_close, f64, normal, on, require_toolchain
 
@@ -37,7 +38,8 @@ class DotsTest(parameterized.TestCase):
     @parameterized.parameters(*PRODUCTS, *LOOKALIKES)
     def test_a_matrix_product_only_multiplies_pairs(self, name):
         calls = report.calls_in(training((PRODUCTS | LOOKALIKES)[name]), ALL_PAIRS, "cpu")
-        found = [dots.is_matrix_product(call.problem) for call in calls]
+        marked = [x.problem.with_graph(marks.mark(x.problem.graph)) for x in calls]
+        found = list(map(dots.is_matrix_product, marked))
         self.assertEqual(found, [name in PRODUCTS] * 2)
 
     def test_pairwise_distances_run_in_kernels(self):

@@ -109,7 +109,8 @@ class Backend:
       while_lowering: a context for the lowering of each of its kernels.
       always_plans: the number of elements up to which its planner never raises TooLargeError.
       too_large: why it cannot take a problem of so many elements.
-      slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes.
+      slow_graph, slow_problem: why XLA is faster. The first gets the graph after the passes,
+        and the second as it was traced, with its marks.
       keeps_product: whether a matrix product is better off in its kernels than on XLA.
       caveat: what a user must be told when a program gets its kernels.
       has_atomics: whether it can merge the pieces of a row with them.

@@ -11,7 +11,7 @@ from pallas_reduce._src.backends.base import LARGEST_GROUP, Backend, TooLargeErr
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, KERNEL_BACKENDS, OPTIONS
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.ir.graph import Graph, UnsupportedError
-from pallas_reduce._src.passes import pipeline
+from pallas_reduce._src.passes import marks, pipeline
 from pallas_reduce._src.plan import dots, tuning_files
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem, next_power_of_two
@@ -188,13 +188,14 @@ def _choose_freely(problem: Problem, target: Target, *, tuned: bool) -> Choice:
         return _choose_for_all_kernels(backend, problem, problem.graph.whole, target, tuned=tuned)
     if reason := why_not(backend, problem, target):
         return _fall_back(problem, target, f"not {backend.name}: {reason}")
-    if dots.is_matrix_product(problem) and not backend.keeps_product(problem.collapsed()):
+    marked = problem.with_graph(marks.mark(problem.graph)).collapsed()
+    if dots.is_matrix_product(marked) and not backend.keeps_product(marked):
         return _fall_back(problem, target, "XLA is faster here: it is a matrix product")
     if tuned and (found := _tuned(problem, "auto", target)):
         return found
     if reason := _why_untried(backend, target):
         return _fall_back(problem, target, f"not {backend.name}: {reason}")
-    if reason := backend.slow_problem(problem.collapsed()) or _why_slow(backend, problem.graph):
+    if reason := backend.slow_problem(marked) or _why_slow(backend, problem.graph):
         return _fall_back(problem, target, f"XLA is faster here: {reason}")
     return _default(backend, problem, target, f"the default for {target.device}")
 

@@ -31,6 +31,22 @@ class Sweep:
     reads: list[Node]
 
 
+@dataclasses.dataclass(frozen=True)
+class Pick:
+    """The row `value` at the scalar `position`, or zero if the row has no such position."""
+
+    value: Node
+    position: Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """What `passes/marks.py` has found among a graph's folds."""
+
+    picks: Mapping[Node, Pick]
+    dots: Mapping[Node, tuple[Node, ...]]
+
+
 class UnsupportedError(Exception):
     """A back end cannot run a graph. The message says why, and starts with "it"."""
 
@@ -53,6 +69,19 @@ class Graph:
     is_backward: bool = False
     strictness: Strictness = Strictness.NONE
     whole: Graph | None = None
+    marks: Marks | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def picks(self) -> Mapping[Node, Pick]:
+        """The sums that only take one position of a row."""
+        assert self.marks, "the graph has not been marked"
+        return self.marks.picks
+
+    @property
+    def dots(self) -> Mapping[Node, tuple[Node, ...]]:
+        """For a sum of products, each fold with the factors of its terms. Otherwise it is empty."""
+        assert self.marks, "the graph has not been marked"
+        return self.marks.dots
 
     @property
     def values(self) -> list[Node]:
@@ -127,11 +156,10 @@ class Graph:
         rule: Callable[[Node, list[Node]], Node] = rebuild,
         replace: Mapping[Node, Node] | None = None,
     ) -> Graph:
-        values = nodes.rewrite(self.values, rule, replace)
-        outputs = zip(self.outputs, values, strict=True)
-        return dataclasses.replace(
-            self, outputs=tuple(dataclasses.replace(y, value=value) for y, value in outputs)
-        )
+        """Applies `nodes.rewrite`. The marks are dropped, since they name the old nodes."""
+        pairs = zip(self.outputs, nodes.rewrite(self.values, rule, replace), strict=True)
+        outputs = tuple(dataclasses.replace(y, value=value) for y, value in pairs)
+        return dataclasses.replace(self, outputs=outputs, marks=None)
 
 
 def _describe(x: Node) -> str:

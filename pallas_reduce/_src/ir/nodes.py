@@ -84,6 +84,8 @@ class Group(NamedTuple):
     size: int
 
 
+# The operations within a product, which stays one when it is negated or rounded.
+PRODUCT = ("mul", "neg", "convert", "settle")
 # These take a whole row to one scalar.
 _ENDS_A_STAGE = ("fold", "cutoff")
 _INTERNED: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
@@ -170,6 +172,11 @@ def walk(
             stack.append((x, True))
             stack.extend((arg, False) for arg in reversed(needs(x)))
     return list(order)
+
+
+def within_sweep(row: Node) -> list[Node]:
+    """The rows that a row is computed from, and the scalars that those read."""
+    return walk([row], needs=lambda x: x.args if x.is_row else ())
 
 
 def rebuild(x: Node, args: Sequence[Node]) -> Node:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pallas_reduce._src.ir import checker
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.passes import decompose, folds, integers, products, registers
+from pallas_reduce._src.passes import decompose, folds, integers, marks, products, registers
 
 Pass = Callable[[Graph], Graph]
 
@@ -40,6 +40,7 @@ def passes_for(machine: Machine) -> list[Pass]:
         (integers.guard, machine.has_registers),
         (products.fuse_into_sums, machine.has_registers),
         (products.keep_apart, machine.fuses_by_itself),
+        (marks.mark, True),
     ]
     return [run for run, is_needed in listed if is_needed]
 

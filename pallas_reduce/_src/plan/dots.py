@@ -1,4 +1,7 @@
-"""What planners and emitters need to know about a sum of products, such as `gemv`."""
+"""How the operands of a sum of products, such as `gemv`, share their values.
+
+The functions here take a problem whose graph `passes/marks.py` has marked.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,7 @@ import dataclasses
 import functools
 import operator
 
-from pallas_reduce._src.ir import dtypes, monoids, nodes
-from pallas_reduce._src.ir.graph import Graph
+from pallas_reduce._src.ir import dtypes, nodes
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
@@ -16,38 +18,15 @@ from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
 SHARED_VECTORS = 8
 # With more vectors than this, a matrix product of slabs of the weights is faster than a kernel.
 MOST_VECTORS = 64
-# A product stays one when it is negated or rounded.
-_PRODUCT = ("mul", "neg", "convert", "settle")
-
-
-def _row_inputs(x: Node) -> frozenset[Node]:
-    needed = nodes.walk([x], needs=lambda y: y.args if y.is_row else ())
-    return frozenset(y for y in needed if y.op == "input" and y.is_row and y.dtype != dtypes.BOOL)
-
-
-def _has_two_factors(terms: Node) -> bool:
-    """Whether a row is a product whose factors read different operands, unlike `(a - b) ** 2`."""
-    product = nodes.walk([terms], needs=lambda x: x.args if x.op in _PRODUCT else ())
-    reads = {_row_inputs(x) for x in product if x.op not in _PRODUCT}
-    return len(reads - {frozenset()}) > 1
-
-
-def is_sum_of_products(graph: Graph) -> bool:
-    """Whether the program is a dot product, with any other sums beside it and scalar work after."""
-    if len(graph.sweeps) != 1 or not graph.stages:
-        return False
-    folds = graph.stages[0]
-    are_sums = all(fold.param is monoids.SUM for fold in folds)
-    return are_sums and any(_has_two_factors(fold.args[0]) for fold in folds)
 
 
 def is_float32_dot(problem: Problem) -> bool:
     """Whether its one fold adds up the products of two float32 operands."""
-    if not is_sum_of_products(problem.graph) or len(problem.graph.stages[0]) != 1:
+    if len(problem.graph.dots) != 1:
         return False
-    (terms,) = problem.graph.stages[0][0].args
-    factors = {x for x in terms.args if x.op == "input" and x.is_row}
-    return terms.op == "mul" and terms.dtype == dtypes.FLOAT32 and len(factors) == 2
+    (factors,) = problem.graph.dots.values()
+    rows = {x.node for x in problem.operands if x.is_row and x.dtype == dtypes.FLOAT32}
+    return len(factors) == 2 and rows.issuperset(factors)
 
 
 def reuses_operands(problem: Problem) -> bool:
@@ -55,7 +34,7 @@ def reuses_operands(problem: Problem) -> bool:
     if tables.once_per_row(problem.graph):
         return False
     uses = problem.size // problem.largest_array
-    if is_sum_of_products(problem.graph):
+    if problem.graph.dots:
         return uses > SHARED_VECTORS
     return uses > 1 and bool(problem.summed_rows)
 
@@ -83,7 +62,9 @@ def _rows_over_all_pairs(problem: Problem) -> list[Node]:
 # is done for every pair, which no matrix product can do. So only products may span all pairs.
 def is_matrix_product(problem: Problem) -> bool:
     """Whether a call, forward or backward, multiplies many rows by many others and adds up."""
-    return reuses_operands(problem) and all(x.op in _PRODUCT for x in _rows_over_all_pairs(problem))
+    return reuses_operands(problem) and all(
+        x.op in nodes.PRODUCT for x in _rows_over_all_pairs(problem)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,21 +79,12 @@ class Factors:
     scale: Node | None
 
 
-def _factors(x: Node) -> list[Node]:
-    return [y for arg in x.args for y in _factors(arg)] if x.op == "mul" and x.is_row else [x]
-
-
 def factors_of(problem: Problem, fold: Node, vector: int) -> Factors | None:
     """None unless the fold is a sum of floats with two factors that vary within `vector` values."""
-    if (
-        problem.is_columnar
-        or not is_sum_of_products(problem.graph)
-        or not dtypes.is_float(fold.dtype)
-    ):
+    factors = problem.graph.dots.get(fold)
+    if not factors or not dtypes.is_float(fold.dtype):
         return None
-    (terms,) = fold.args
-    is_short_product = terms.op == "mul" and sum(x.op == "mul" for x in nodes.walk([terms])) <= 4
-    if not is_short_product or problem.graph.largest_group > 1:
+    if problem.is_columnar or problem.graph.largest_group > 1:
         return None
     constant = {x.node for x in problem.operands if x.shape[-1] == 1}
     if len(problem.axes) == 1:
@@ -122,8 +94,8 @@ def factors_of(problem: Problem, fold: Node, vector: int) -> Factors | None:
     def varies(x: Node) -> bool:
         return any(y.is_row and not y.args and y not in constant for y in nodes.walk([x], constant))
 
-    varying = [x for x in _factors(terms) if varies(x)]
-    others = [x for x in _factors(terms) if not varies(x)]
+    varying = [x for x in factors if varies(x)]
+    others = [x for x in factors if not varies(x)]
     if len(varying) != 2:
         return None
     return Factors(
@@ -176,7 +148,7 @@ def vector_count(problem: Problem) -> int:
 
 def is_quantized(problem: Problem) -> bool:
     """Whether it is a sum of products, of which a matrix product would have to widen the matrix."""
-    return is_sum_of_products(problem.graph) and dtypes.bits(matrix_of(problem).dtype) <= 8
+    return bool(problem.graph.dots) and dtypes.bits(matrix_of(problem).dtype) <= 8
 
 
 def shared_vectors(problem: Problem, most: int) -> list[int]:

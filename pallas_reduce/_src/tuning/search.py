@@ -22,6 +22,7 @@ from pallas_reduce._src.backends import choice, execute, planning
 from pallas_reduce._src.backends.catalog import BACKENDS, FALLBACK, OPTIONS
 from pallas_reduce._src.explain import report
 from pallas_reduce._src.ir import dtypes
+from pallas_reduce._src.passes import marks
 from pallas_reduce._src.plan import dots, tuning_files
 from pallas_reduce._src.plan.plan import Plan
 from pallas_reduce._src.plan.problem import Problem
@@ -86,7 +87,7 @@ class _Search:
                 break
         self.is_within_bounds = bounds.judge_for(problem, operands, plain)
         # A CPU's operands are often in its cache in real programs too, but a model's weights not.
-        is_cached = target.platform == "cpu" and not dots.is_sum_of_products(problem.graph)
+        is_cached = target.platform == "cpu" and not reference.kernels[0].problem.graph.dots
         self.copies = timing.copies_of(operands, 0 if is_cached else timing.UNCACHED_BYTES)
         self.default = self.leader = _compile(default, target, self.copies)
         self.best: Settings | None = None
@@ -157,7 +158,8 @@ def _tunable_calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[_Call]:
         is_free = requested == "auto" and problem.graph.whole is None
         names = list(BACKENDS) if is_free else [default.backend]
         backends = [name for name in names if not choice.why_not(BACKENDS[name], problem, target)]
-        is_left_to_xla = dots.is_matrix_product(problem) and default.backend == FALLBACK.name
+        is_product = dots.is_matrix_product(problem.with_graph(marks.mark(problem.graph)))
+        is_left_to_xla = is_product and default.backend == FALLBACK.name
         if problem.size and backends != [FALLBACK.name] and not is_left_to_xla:
             key = tuning_files.key_of(problem.collapsed(), target.device)
             calls[key] = _Call(key, problem, target, default, backends)

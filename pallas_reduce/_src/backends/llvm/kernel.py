@@ -14,6 +14,7 @@ from pallas_reduce._src.backends.llvm import bypass
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
 from pallas_reduce._src.ir import dtypes, nodes, vocabulary
+from pallas_reduce._src.ir.graph import Pick
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots, picks
 from pallas_reduce._src.plan.plan import Buffer
@@ -202,9 +203,8 @@ class CpuKernel:
         return slow[0] if len(slow) == 1 else None
 
     @functools.cached_property
-    def picks(self) -> dict[Node, picks.Pick]:
-        folds = [x for stage in self.problem.graph.stages for x in stage if x.op == "fold"]
-        return {} if self.columns or self.tile else picks.picks_of(self.problem, folds)
+    def picks(self) -> dict[Node, Pick]:
+        return {} if self.columns or self.tile else picks.loaded(self.problem)
 
     @property
     def tiled_rows(self) -> list[tuple[int, ...]]:

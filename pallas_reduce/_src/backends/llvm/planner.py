@@ -181,9 +181,9 @@ def _item(problem: Problem, columns: int, axis: int, piece: int) -> Shape:
 
 
 def _has_dot_kernel(problem: Problem, lanes: int) -> bool:
-    if not dots.is_sum_of_products(problem.graph) or any(problem.summed):
+    if not problem.graph.dots or any(problem.summed):
         return False
-    return all(dots.factors_of(problem, fold, lanes) for fold in problem.graph.stages[0])
+    return all(dots.factors_of(problem, fold, lanes) for fold in problem.graph.dots)
 
 
 def _tile(problem: Problem) -> Shape:
@@ -200,7 +200,7 @@ def _dot_chunk(problem: Problem) -> int:
 
 def keeps_product(problem: Problem) -> bool:
     """Tiles keep up with XLA's product of narrow weights, and need no memory to widen them."""
-    if not dots.is_sum_of_products(problem.graph) or dots.matrix_of(problem).dtype.itemsize >= 4:
+    if not problem.graph.dots or dots.matrix_of(problem).dtype.itemsize >= 4:
         return False
     is_few = dots.vector_count(problem) <= dots.MOST_VECTORS
     return is_few or (dots.is_quantized(problem) and not problem.is_columnar)

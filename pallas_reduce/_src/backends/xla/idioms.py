@@ -9,6 +9,7 @@ from __future__ import annotations
 from pallas_reduce._src.ir import dtypes, monoids, nodes
 from pallas_reduce._src.ir.graph import Graph, Strictness
 from pallas_reduce._src.ir.nodes import Node
+from pallas_reduce._src.passes import marks
 
 
 def _guarded(x: Node) -> Node:
@@ -31,4 +32,4 @@ def with_plain_softmax(graph: Graph) -> Graph:
     (x,) = folds[0].args
     if graph.strictness is not Strictness.NONE or not dtypes.is_float(x.dtype):
         return graph
-    return graph.rewritten(replace={_guarded(x): _plain(x)})
+    return marks.mark(graph.rewritten(replace={_guarded(x): _plain(x)}))

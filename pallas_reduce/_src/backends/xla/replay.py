@@ -20,7 +20,7 @@ from pallas_reduce._src.backends.xla.arrays import (
 )
 from pallas_reduce._src.ir import dtypes, monoids, nodes, selection, strictness
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan import dots, picks, tables
+from pallas_reduce._src.plan import dots, tables
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv, with_ones
 
 
@@ -68,7 +68,7 @@ class _Replay:
 
     def gathered(self, fold: Node) -> Array | None:
         """A sum that picks one value as a gather, which saves a sweep."""
-        pick = picks.pick_of(fold)
+        pick = self.problem.graph.picks.get(fold)
         if not pick or len(self.problem.axes) != 1 or self.problem.length == 0:
             return None
         (axis,) = self.problem.axes

@@ -51,7 +51,7 @@ class Tiles:
         self.b = b
         self.lanes = min(max(kernel.host.vector_bytes // 4, _FEWEST_SUM_LANES), kernel.lanes)
         problem = kernel.problem
-        self.folds = {x: dots.factors_of(problem, x, kernel.lanes) for x in problem.graph.stages[0]}
+        self.folds = {x: dots.factors_of(problem, x, kernel.lanes) for x in problem.graph.dots}
         self.matrix = dots.matrix_of(problem).node
         self.is_cold = b.variable(_FLAG(True))
         # For each widened vector in scratch memory, where in its array it came from.

@@ -22,11 +22,10 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
 )
 from pallas_reduce._src.backends.llvm.kernel import always_computed, is_rare
 from pallas_reduce._src.ir import dtypes, monoids, nodes
-from pallas_reduce._src.ir.graph import Graph
+from pallas_reduce._src.ir.graph import Graph, Pick
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import tables
-from pallas_reduce._src.plan.picks import Pick
 from pallas_reduce._src.plan.problem import Shape, strides
 
 Coordinates = dict[int, Value]

@@ -19,8 +19,8 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
 )
 from pallas_reduce._src.backends.llvm.kernel import always_computed
 from pallas_reduce._src.ir import monoids, nodes
+from pallas_reduce._src.ir.graph import Pick
 from pallas_reduce._src.ir.nodes import Node
-from pallas_reduce._src.plan.picks import Pick
 from pallas_reduce._src.plan.problem import cdiv, strides
 
 

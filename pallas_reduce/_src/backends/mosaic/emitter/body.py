@@ -24,6 +24,7 @@ from pallas_reduce._src.backends.mosaic.emitter.sums import Accumulators, Sums
 from pallas_reduce._src.backends.mosaic.emitter.values import Value
 from pallas_reduce._src.backends.mosaic.planner.kernel import SEARCH_DIGITS, WARP, Finish, GpuKernel
 from pallas_reduce._src.ir import dtypes, monoids, nodes, selection
+from pallas_reduce._src.ir.graph import Pick
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots, picks, tables
 from pallas_reduce._src.plan.problem import strides
@@ -275,7 +276,7 @@ class _Body:
         terms = nodes.product(factors.left, factors.right)
         return [nodes.select(_IN_ROW, x, 0) for x in (terms, factors.scale)]
 
-    def _pick(self, step: _Step, row: int, pick: picks.Pick) -> Value:
+    def _pick(self, step: _Step, row: int, pick: Pick) -> Value:
         """One thread of the row loads the value, and the others have zero."""
         thread = self.thread
         env = dict(step.scalars[row])
@@ -293,7 +294,8 @@ class _Body:
     def _states(self, step: _Step, stage: Sequence[Node]) -> list[State]:
         """This thread's state for each row of the bundle."""
         # In a loop over rows the load would come late, and a search costs less.
-        found = picks.picks_of(self.problem, stage) if self.kernel.steps == 1 else {}
+        loaded = picks.loaded(self.problem) if self.kernel.steps == 1 else {}
+        found = {x: loaded[x] for x in stage if x in loaded}
         rows = range(len(step.scalars))
         picked = [{x: self._pick(step, row, pick) for x, pick in found.items()} for row in rows]
         rest = [x for x in stage if x not in found]

@@ -63,7 +63,7 @@ def _with_grid(kernel: GpuKernel, gpu: Gpu, largest: int = 0) -> GpuKernel:
 def _spread(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
     """Gives every multiprocessor some rows of a small matrix. No row's bits change."""
     problem = kernel.problem
-    if not dots.is_sum_of_products(problem.graph) or problem.is_columnar or kernel.inner > 1:
+    if not problem.graph.dots or problem.is_columnar or kernel.inner > 1:
         return kernel
 
     def is_enough(kernel: GpuKernel) -> bool:

@@ -107,13 +107,13 @@ def _tile_vectors(t: Thresholds, problem: Problem, vector: int) -> int:
     values //= _parts(problem)
     if _has_many_operations(t, problem):
         values = min(values, t.values_with_many_operations)
-    fewest = 2 if dots.is_sum_of_products(problem.graph) else 1
+    fewest = 2 if problem.graph.dots else 1
     return min(max(values // vector, fewest), t.tile_vectors)
 
 
 def _wanted_threads(t: Thresholds, problem: Problem, vector: int, vectors: int) -> int:
     """For `vectors` of a row, if blocks had no limit."""
-    is_dot = dots.is_sum_of_products(problem.graph)
+    is_dot = bool(problem.graph.dots)
     share = t.values_in_dot // vector if is_dot else _tile_vectors(t, problem, vector)
     threads = next_power_of_two(cdiv(vectors, max(int(share * t.stretch), 1)))
     if is_dot and threads > WARP and vectors % threads == threads // 2:
@@ -217,11 +217,7 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     if problem.length % vector and problem.graph.stages:
         # The row's end gets a tile of its own, which most warps skip.
         unroll = min(unroll, max(problem.length // vector // (threads * blocks.cluster), 1))
-    bundle = (
-        _dot_bundle(t, problem)
-        if dots.is_sum_of_products(problem.graph)
-        else (1,) * len(problem.shape)
-    )
+    bundle = _dot_bundle(t, problem) if problem.graph.dots else (1,) * len(problem.shape)
     return GpuKernel(
         problem, vector, threads, unroll, bundle, inner, cluster=blocks.cluster, piece=piece
     )
@@ -240,7 +236,7 @@ def _column_shape(
     if dots.columns_differ_in_entries(problem):
         vector = 1
     shared = [1] * len(problem.shape)
-    if dots.is_sum_of_products(problem.graph):
+    if problem.graph.dots:
         shared = dots.shared_vectors(problem, t.vectors_beside_columns)
     bundles = next_power_of_two(problem.size // problem.length // vector // math.prod(shared[:-1]))
     team = next_power_of_two(cdiv(problem.length, t.column_tile_vectors))
