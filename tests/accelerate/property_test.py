@@ -58,7 +58,8 @@ class Draw:
         """A mask of -inf, which leaves the first value of each row."""
         axis = self.one_of(1, 2, 2)
         is_first = np.indices(x.shape)[axis] == 0
-        is_legal = jnp.asarray(is_first | (self.rng.random(x.shape) < 0.7))
+        # XLA would multiply by a mask that is a constant, or that `vmap` has to repeat.
+        is_legal = is_first | (self.weights > -0.5) | jnp.isnan(x)
         log_p = jax.nn.log_softmax(jnp.where(is_legal, x, -jnp.inf), axis)
         kept = jnp.where(is_legal, log_p, 0) if self.is_reference else log_p * is_legal
         return y + jnp.exp(log_p) + kept.mean(axis, keepdims=True) / 4
@@ -227,7 +228,7 @@ class PropertyTest(AccelerateTestCase):
         if seed % 2 == 0:
             self.enter_context(mock.patch.object(cost, "_NEGLIGIBLE_BYTES", 0))
 
-    @parameterized.parameters(range(LONG or 8))
+    @parameterized.parameters(range(LONG or 12))
     def test_a_drawn_program_keeps_its_values_and_gradients(self, seed):
         is_wide = seed % 4 > 0  # In float64, no fault can hide behind rounding.
         dtype, tolerance = ("float64", 1e-10) if is_wide else ("float32", 1e-4)
