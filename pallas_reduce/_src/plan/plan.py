@@ -49,7 +49,8 @@ class Kernel(Protocol):
         """
 
     @property
-    def schedule(self) -> str: ...
+    def schedule(self) -> object:
+        """How it walks its rows. Its `str` is a name for users."""
 
     @property
     def reads(self) -> int:
@@ -87,7 +88,7 @@ class Plan:
     @property
     def schedule(self) -> str:
         first = self.launches[0]
-        return first.kernel.schedule if first.role is Role.WHOLE else "split"
+        return str(first.kernel.schedule) if first.role is Role.WHOLE else "split"
 
     @property
     def reads(self) -> int:

@@ -14,6 +14,9 @@ import pallas_reduce as pr
 from pallas_reduce._src.backends.llvm import host, planner
 from pallas_reduce._src.backends.llvm.emitter import transposes
 from pallas_reduce._src.backends.llvm.runtime import compiler
+from pallas_reduce._src.backends.llvm.schedules import (
+    RowPerLane,
+)
 from pallas_reduce._src.check.cases import Case
 from tests.helpers import assert_same_bits, normal
 from tests.problems import plans_of
@@ -61,7 +64,7 @@ class HostTest(parameterized.TestCase):
         rows = [kernels(Case("softmax", (999, 512)), host.Host(l1_bytes=n)) for n in (2**15, 2**16)]
         self.assertEqual([x[0][0].bundle for x in rows], [4, 8])
         columns = [kernels(Case("softmax", (128, 2048), axes=(0,)), cpu) for cpu in (AVX2, AVX512)]
-        self.assertEqual([x[0][0].columns for x in columns], [256, 1024])
+        self.assertEqual([x[0][0].schedule.count for x in columns], [256, 1024])
 
 
 class SpreadTest(parameterized.TestCase):
@@ -87,15 +90,15 @@ class SpreadTest(parameterized.TestCase):
         self.assertEqual(found, [forward, backward])
 
 
-class AbreastTest(parameterized.TestCase):
+class RowPerLaneTest(parameterized.TestCase):
     def setUp(self):
         self.enter_context(pr.use_backend("llvm"))
 
     def assert_has_the_bits_of_rows_alone(self, fn, *args):
         planned = [k for record in pr.explain(fn, *args) for k in record.plan.kernels]
-        self.assertTrue(planned[0].abreast)
+        self.assertIsInstance(planned[0].schedule, RowPerLane)
         got = jax.jit(lambda *args: fn(*args))(*args)
-        with mock.patch.object(planner, "_abreast", return_value=0) as asked:
+        with mock.patch.object(planner, "_fits_a_lane", return_value=False) as asked:
             assert_same_bits(got, jax.jit(lambda *args: fn(*args))(*args))
         asked.assert_called()
         return got
@@ -148,8 +151,8 @@ class AbreastTest(parameterized.TestCase):
     def test_only_very_short_rows_run_so(self):
         rows = ("softmax", 12), ("softmax", 13), ("max", 15), ("max", 16), ("max", 17)
         for cpu, wanted in (AVX2, [8, 0, 8, 0, 0]), (AVX512, [16, 0, 16, 16, 0]):
-            found = [kernels(Case(op, (99, n)), cpu)[0][0].abreast for op, n in rows]
-            self.assertEqual(found, wanted)
+            found = [kernels(Case(op, (99, n)), cpu)[0][0].schedule for op, n in rows]
+            self.assertEqual([x.rows if isinstance(x, RowPerLane) else 0 for x in found], wanted)
 
 
 class BundleTest(parameterized.TestCase):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Container, Sequence
 
@@ -13,6 +12,14 @@ import numpy as np
 from pallas_reduce._src.backends.llvm import bypass
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
+from pallas_reduce._src.backends.llvm.schedules import (
+    Bundles,
+    Columns,
+    Pieces,
+    RowPerLane,
+    Schedule,
+    Tiles,
+)
 from pallas_reduce._src.ir import dtypes, nodes, vocabulary
 from pallas_reduce._src.ir.graph import Pick
 from pallas_reduce._src.ir.nodes import Node
@@ -46,37 +53,32 @@ class CpuKernel:
     Its FFI call has these arrays: the run-time sizes, the operands, the buffers and scratch memory.
 
     Attributes:
-      columns: how many an item holds, or 0 for rows along the last axis.
       axis: the reduced dimension that pieces cut.
-      piece: their extent along it, or 0 if rows are whole.
       boxes: how items are dealt out to the chunks that threads claim.
       caches_rows: whether costly rows wait in the cache between sweeps, or are computed again.
       per_piece: whether scalar results have one value for each piece, along `axis`.
-      bundle: how many rows run each stage before the next stage starts.
-      tile: for a sum of products, how many rows along each dimension make up an item.
-      abreast: how many very short rows run with a lane each, or 0.
     """
 
     problem: Problem
     host: Host
+    schedule: Schedule
     lanes: int
-    columns: int
     axis: int
-    piece: int
     boxes: Chunks
     caches_rows: bool
     per_piece: bool
-    bundle: int = 1
-    tile: Shape = ()
-    abreast: int = 0
 
     reads = 1  # Later sweeps find an item in the cache.
 
     @property
-    def schedule(self) -> str:
-        if self.piece:
-            return "split"
-        return "column" if self.columns else "row"
+    def piece(self) -> int:
+        """A piece's extent along `axis`, or 0 if rows are whole."""
+        return self.schedule.piece if isinstance(self.schedule, Pieces | Columns) else 0
+
+    @property
+    def bundle(self) -> int:
+        """How many items are under way at once, each with scratch memory of its own."""
+        return self.schedule.rows if isinstance(self.schedule, Bundles) else 1
 
     @property
     def chunks(self) -> int:
@@ -139,7 +141,9 @@ class CpuKernel:
     def bypasses(self) -> list[int]:
         """For each result, the bytes of a store that goes past the caches, or 0 if it stays."""
         last = len(self.problem.shape) - 1
-        runs = [self.lanes, self.abreast, self.cuts.get(last, 0)]
+        runs = [self.lanes, self.cuts.get(last, 0)]
+        if isinstance(self.schedule, RowPerLane):
+            runs.append(self.schedule.rows)
         return [
             bypass.store_bytes(self.problem, self.host, j, runs)
             for j in range(len(self.problem.results))
@@ -148,8 +152,12 @@ class CpuKernel:
     @property
     def cuts(self) -> dict[int, int]:
         """The dimensions that items cut, and an item's extent along each."""
-        extents = (len(self.problem.shape) - 1, self.columns), (self.axis, self.piece)
-        return {d: extent for d, extent in extents if extent}
+        cuts = {}
+        if isinstance(self.schedule, Columns):
+            cuts[len(self.problem.shape) - 1] = self.schedule.count
+        if self.piece:
+            cuts[self.axis] = self.piece
+        return cuts
 
     @property
     def inner(self) -> list[int]:
@@ -161,7 +169,8 @@ class CpuKernel:
         """The others, fastest first. Those that share the largest operand find it in the cache."""
         largest = max(self.shapes, key=math.prod)
         dims = (d for d in self.problem.batch_axes if d not in self.inner)
-        if self.tile:  # The vectors stay widened while the chunk's rows of the matrix pass by.
+        if isinstance(self.schedule, Tiles):
+            # The vectors stay widened while the chunk's rows of the matrix pass by.
             return sorted(dims, key=lambda d: (d not in dots.matrix_dims(self.problem), -d))
         return sorted(dims, key=lambda d: (largest[d] > 1, -d))
 
@@ -173,7 +182,7 @@ class CpuKernel:
     @functools.cached_property
     def cached_rows(self) -> list[Node]:
         """Costly rows that two sweeps need, such as softmax's exponentials."""
-        if self.columns or not self.caches_rows:
+        if isinstance(self.schedule, Columns) or not self.caches_rows:
             return []
         graph = self.problem.graph
         scalars = {x for x in graph.nodes if not x.is_row}
@@ -189,7 +198,7 @@ class CpuKernel:
     def slow_sweep(self) -> int | None:
         """The number of the one sweep that computes exponentials, if the others have none."""
         graph = self.problem.graph
-        if self.columns or graph.searches:
+        if isinstance(self.schedule, Columns) or graph.searches:
             return None
         folded = [[x.args[0] for x in stage if x not in self.picks] for stage in graph.stages]
         written = [y.value for y in graph.outputs if y.is_row]
@@ -204,18 +213,13 @@ class CpuKernel:
 
     @functools.cached_property
     def picks(self) -> dict[Node, Pick]:
-        return {} if self.columns or self.tile else picks.loaded(self.problem)
-
-    @property
-    def tiled_rows(self) -> list[tuple[int, ...]]:
-        """Where each row of a tile lies, from its first one."""
-        return list(itertools.product(*map(range, self.tile)))
+        return {} if isinstance(self.schedule, Columns | Tiles) else picks.loaded(self.problem)
 
     @property
     def widened(self) -> list[Access]:
         """The vectors of a sum of products that wait in scratch memory, in their register type."""
         problem = self.problem
-        dims = dots.matrix_dims(problem) if self.tile else []
+        dims = dots.matrix_dims(problem)
         vectors = (x for x in problem.operands if x.is_row and x.size >= problem.length)
         whole = (x for x in vectors if all(x.shape[d] > 1 for d in problem.axes))
         shared = (x for x in whole if dims and all(x.shape[d] == 1 for d in dims))
@@ -237,8 +241,9 @@ class CpuKernel:
 
     @property
     def widened_count(self) -> int:
+        assert isinstance(self.schedule, Tiles)
         sizes = (
-            (n for n, size in zip(self.tile, x.shape, strict=True) if size > 1)
+            (n for n, size in zip(self.schedule.shape, x.shape, strict=True) if size > 1)
             for x in self.widened
         )
         return sum(map(math.prod, sizes))
@@ -253,7 +258,7 @@ class CpuKernel:
     def list_bytes(self) -> int:
         """For the values, or for the weights, that a search still has to look at."""
         problem = self.problem
-        if self.columns or not problem.graph.searches:
+        if isinstance(self.schedule, Columns) or not problem.graph.searches:
             return 0
         last = problem.shape[-1]
         padded = problem.length // last * cdiv(last, self.lanes) * self.lanes + self.lanes
@@ -263,7 +268,7 @@ class CpuKernel:
     @property
     def scratch_bytes(self) -> int:
         """For one thread. Each row has two lists, and 8 bytes for each cached value."""
-        if self.tile:
+        if isinstance(self.schedule, Tiles):
             return self.widened_count * self.widened_bytes
         problem = self.problem
         length = problem.length
@@ -279,7 +284,7 @@ class CpuKernel:
             sizes["count", d] = self.boxes.counts[d]
         for d in self.counted:
             sizes["runs", d] = self.boxes.runs[d]
-        for d in self.outer if self.tile else ():
+        for d in self.outer if isinstance(self.schedule, Tiles) else ():
             sizes["last", d] = self.problem.shape[d] - 1
         for i, x in enumerate(self.accesses):
             for d in self.outer:

@@ -6,13 +6,20 @@ out depends on the shape alone, and never on the number of threads.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import operator
 
 from pallas_reduce._src.backends.base import Request, Split
 from pallas_reduce._src.backends.llvm import chunks, host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.backends.llvm.schedules import (
+    Bundles,
+    Columns,
+    Pieces,
+    RowPerLane,
+    Schedule,
+    Tiles,
+)
 from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.graph import Graph
 from pallas_reduce._src.plan import dots
@@ -29,9 +36,9 @@ _FEW_NODES = 100
 _RESULT_BYTES = 4
 # Beyond these lengths, transposing rows costs more than their idle lanes. Results that are rows
 # must be transposed back. Without AVX-512, a row of 16 fills whole registers: no lane is idle.
-_LONGEST_ABREAST = 15
-_LONGEST_ABREAST_AVX512 = 16
-_LONGEST_ABREAST_BOTH_WAYS = 12
+_LONGEST_IN_A_LANE = 15
+_LONGEST_IN_A_LANE_AVX512 = 16
+_LONGEST_IN_A_LANE_BOTH_WAYS = 12
 # A longer row would leave the L2 cache between sweeps, and a lone one would use one core.
 _LONGEST_ROW = 2**17
 _ROW_PIECE = 2**15
@@ -134,19 +141,19 @@ def _bundle(problem: Problem, cpu: host.Host) -> int:
     return min(max(next_power_of_two(fitting + 1) // 2, 1), cpu.vector_bytes // 4)
 
 
-def _abreast(problem: Problem, cpu: host.Host, lanes: int) -> int:
-    """As many rows as a register has lanes, if they are very short and lie one after another."""
+def _fits_a_lane(problem: Problem, cpu: host.Host, lanes: int) -> bool:
+    """Whether rows are very short and lie one after another, so that each can take one lane."""
     graph = problem.graph
-    longest = _LONGEST_ABREAST_AVX512 if cpu.has_avx512 else _LONGEST_ABREAST
+    longest = _LONGEST_IN_A_LANE_AVX512 if cpu.has_avx512 else _LONGEST_IN_A_LANE
     if any(y.is_row for y in problem.results):
-        longest = _LONGEST_ABREAST_BOTH_WAYS
+        longest = _LONGEST_IN_A_LANE_BOTH_WAYS
     is_matrix = len(problem.shape) == 2 and problem.axes == (1,)
     if not is_matrix or problem.length > min(longest, lanes) or any(problem.summed):
-        return 0
+        return False
     arrays = (*problem.operands, *problem.results)
     is_dense = all(x.part is None and dtypes.bits(x.dtype) >= 8 for x in arrays)
     is_plain = not any(x.op in ("cutoff", "group", "lookup") for x in graph.nodes)
-    return cpu.vector_bytes // 4 if is_dense and is_plain and len(graph.nodes) <= _FEW_NODES else 0
+    return is_dense and is_plain and len(graph.nodes) <= _FEW_NODES
 
 
 def _piece(problem: Problem, axis: int) -> int:
@@ -206,6 +213,17 @@ def keeps_product(problem: Problem) -> bool:
     return is_few or (dots.is_quantized(problem) and not problem.is_columnar)
 
 
+def _schedule(problem: Problem, cpu: host.Host, lanes: int, columns: int, piece: int) -> Schedule:
+    """For a problem that does not run in tiles."""
+    if columns:
+        return Columns(columns, piece)
+    if piece:
+        return Pieces(piece)
+    if _fits_a_lane(problem, cpu, lanes):
+        return RowPerLane(cpu.vector_bytes // 4)
+    return Bundles(_bundle(problem, cpu))
+
+
 def configure(request: Request) -> CpuKernel | Split:
     problem = request.problem
     settings = request.settings
@@ -226,13 +244,11 @@ def configure(request: Request) -> CpuKernel | Split:
         tile = _tile(problem)
         elements = settings.get("chunk", _dot_chunk(problem))
         boxes = chunks.deal(problem, tuple(map(operator.mul, item, tile)), lanes, elements)
-        return CpuKernel(problem, cpu, lanes, 0, axis, 0, boxes, False, per_piece=False, tile=tile)
+        return CpuKernel(
+            problem, cpu, Tiles(tile), lanes, axis, boxes, caches_rows=False, per_piece=False
+        )
     boxes = chunks.deal(problem, item, lanes, settings.get("chunk", _CHUNK_ELEMENTS))
     has_a_choice = len(problem.graph.sweeps) > 1 and not columns
     caches_rows = settings.get("keep", True) or not has_a_choice
-    kernel = CpuKernel(problem, cpu, lanes, columns, axis, piece, boxes, caches_rows, per_piece)
-    if columns or piece:
-        return kernel
-    if abreast := _abreast(problem, cpu, lanes):
-        return dataclasses.replace(kernel, abreast=abreast)
-    return dataclasses.replace(kernel, bundle=_bundle(problem, cpu))
+    schedule = _schedule(problem, cpu, lanes, columns, piece)
+    return CpuKernel(problem, cpu, schedule, lanes, axis, boxes, caches_rows, per_piece)

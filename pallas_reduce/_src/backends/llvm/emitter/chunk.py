@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from llvmlite import ir
 
-from pallas_reduce._src.backends.llvm.emitter import abreast, bundles, columns, dots, rows
+from pallas_reduce._src.backends.llvm.emitter import bundles, columns, dots, row_per_lane, rows
 from pallas_reduce._src.backends.llvm.emitter.avx512 import Avx512Builder
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
@@ -27,6 +27,12 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
 )
 from pallas_reduce._src.backends.llvm.host import Host
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel, SizeName
+from pallas_reduce._src.backends.llvm.schedules import (
+    Bundles,
+    Columns,
+    RowPerLane,
+    Tiles,
+)
 from pallas_reduce._src.ir.parts import Part
 from pallas_reduce._src.plan import tables
 from pallas_reduce._src.plan.problem import strides, with_ones
@@ -96,7 +102,8 @@ class _Chunk:
                 start = b.plus(start, coordinate, apart[d] * extent // part.step)
             elif d == max(kernel.outer):  # No number of rows changes this stride.
                 start = b.plus(start, coordinate, apart[d])
-            elif access.shape[d] > 1 or not kernel.tile:  # A tile's rows then share their loads.
+            elif access.shape[d] > 1 or not isinstance(kernel.schedule, Tiles):
+                # Where a tile's rows have no stride to add, LLVM sees that they share their loads.
                 start = b.plus(start, coordinate, self.sizes["stride", i, d])
         inner = {d: apart[d] for d in kernel.inner}
         is_streamed = access.shape == kernel.problem.shape and part.step == 1
@@ -159,22 +166,20 @@ class _Chunk:
             item.operands[table] = view
         return item
 
-    def _emit_tiles(self, count: Value) -> None:
+    def _emit_tiles(self, count: Value, tile: Tiles) -> None:
         """Rows past the end of a dimension repeat its last one."""
         kernel = self.kernel
         b = self.b
         extents = {d: kernel.problem.shape[d] for d in kernel.inner}
-        tiles = dots.Tiles(kernel, b)
+        tiles = dots.TileEmitter(kernel, tile, b)
 
         def coordinate(d: int, number: Value, row: int) -> Value:
-            found = b.plus(row, b.add(self.first[d], number), kernel.tile[d])
+            found = b.plus(row, b.add(self.first[d], number), tile.shape[d])
             last = self.sizes["last", d]
             return b.select(b.icmp_signed("<", found, last), found, last) if row else found
 
         with self._counting(0, count) as (_, within):
-            places = (
-                {d: coordinate(d, within[d], row[d]) for d in within} for row in kernel.tiled_rows
-            )
+            places = ({d: coordinate(d, within[d], row[d]) for d in within} for row in tile.offsets)
             tiles.emit([self._item(at, extents) for at in places])
 
     def _clear_sums(self, item: Item, within: Coordinates) -> None:
@@ -211,7 +216,10 @@ class _Chunk:
 
     @contextlib.contextmanager
     def _counting(self, first: Value | int, count: Value) -> Iterator[tuple[Value, Coordinates]]:
-        """A loop over `count` items of the box. It carries, since a division for each is slow."""
+        """Loops over `count` items of the box, and yields each one's number and coordinates.
+
+        The coordinates advance like an odometer, which avoids a division for each item.
+        """
         b = self.b
         start = _unravel(b, index(first), self.sides)
         digits = {d: b.variable(digit) for d, digit in start.items()}
@@ -227,30 +235,30 @@ class _Chunk:
                     carry = b.zext(wraps, INDEX)
                 b.store(digit, slot)
 
-    def _emit_abreast(self, count: Value) -> None:
-        """The rows that are left over run alone."""
+    def _emit_row_per_lane(self, count: Value, lanes: int) -> None:
+        """Runs `lanes` rows at a time. The rows that are left over run alone."""
         kernel = self.kernel
         b = self.b
         extents = {1: kernel.problem.length}
         first = self.first[0]
         stop = b.add(first, count)
-        rest = b.sub(stop, b.urem(count, INDEX(kernel.abreast)))
-        with b.if_then(b.icmp_signed("<", first, rest)), b.loop(first, rest, kernel.abreast) as row:
-            abreast.emit(kernel, self._item({0: row}, extents))
+        rest = b.sub(stop, b.urem(count, INDEX(lanes)))
+        with b.if_then(b.icmp_signed("<", first, rest)), b.loop(first, rest, lanes) as row:
+            row_per_lane.emit(kernel, self._item({0: row}, extents), lanes)
         with b.if_then(b.icmp_signed("<", rest, stop)), b.loop(rest, stop) as row:
             rows.emit(self._item({0: row}, extents))
 
     def emit(self) -> None:
-        kernel = self.kernel
         count = functools.reduce(self.b.mul, self.sides.values(), INDEX(1))
-        if kernel.tile:
-            self._emit_tiles(count)
-        elif kernel.abreast:
-            self._emit_abreast(count)
-        elif kernel.bundle > 1:
-            self._emit_bundles(count)
-        else:
-            self._emit_items(count)
+        match self.kernel.schedule:
+            case Tiles() as tile:
+                self._emit_tiles(count, tile)
+            case RowPerLane(lanes):
+                self._emit_row_per_lane(count, lanes)
+            case Bundles(size) if size > 1:
+                self._emit_bundles(count)
+            case _:
+                self._emit_items(count)
 
     def _emit_items(self, count: Value) -> None:
         kernel = self.kernel
@@ -265,7 +273,7 @@ class _Chunk:
                 with b.if_then(_all(b, (test for test, _ in parts))):
                     item = self._item(at, extents)
                     self._clear_sums(item, within)
-                    (columns if kernel.columns else rows).emit(item)
+                    (columns if isinstance(kernel.schedule, Columns) else rows).emit(item)
 
 
 def _builder(function: ir.Function, cpu: Host) -> Builder:

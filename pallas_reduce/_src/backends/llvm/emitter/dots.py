@@ -25,6 +25,9 @@ from pallas_reduce._src.backends.llvm.emitter.vectors import (
     splat,
 )
 from pallas_reduce._src.backends.llvm.kernel import CpuKernel
+from pallas_reduce._src.backends.llvm.schedules import (
+    Tiles,
+)
 from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.nodes import Node
 from pallas_reduce._src.plan import dots
@@ -43,11 +46,12 @@ _LINE = 64
 _FLAG = ir.IntType(1)
 
 
-class Tiles:
+class TileEmitter:
     """The code for one chunk's tiles."""
 
-    def __init__(self, kernel: CpuKernel, b: Builder) -> None:
+    def __init__(self, kernel: CpuKernel, tile: Tiles, b: Builder) -> None:
         self.kernel = kernel
+        self.tile = tile
         self.b = b
         self.lanes = min(max(kernel.host.vector_bytes // 4, _FEWEST_SUM_LANES), kernel.lanes)
         problem = kernel.problem
@@ -103,7 +107,7 @@ class Tiles:
         slots = itertools.count()
         views: dict[tuple[Node, tuple[int, ...]], View] = {}
         changed = []
-        for item, row in zip(items, kernel.tiled_rows, strict=True):
+        for item, row in zip(items, self.tile.offsets, strict=True):
             operands = dict(item.operands)
             for x in (*kernel.widened, *scales):
                 key = x.node, tuple(i if n > 1 else 0 for i, n in zip(row, x.shape, strict=True))
@@ -177,7 +181,7 @@ class Tiles:
     def _prefetch(self, first: Item, at: Coordinates, width: int) -> None:
         """The tile's rows of the matrix are adjacent, so it asks for them as one stream."""
         view = first.operands[self.matrix]
-        rows = self._matrix_rows(self.kernel.tile)
+        rows = self._matrix_rows(self.tile.shape)
         row_bytes = first.size * dtypes.bits(view.dtype) // 8
         offset = first.offset(view.start, view.strides, at)
         start = self._address(view, self.b.mul(offset, INDEX(rows)))
@@ -225,7 +229,7 @@ class Tiles:
             scalars[i][x] = first.across_lanes(monoids.SUM, joined((i, x)), x.dtype)
 
     def emit(self, items: Sequence[Item]) -> None:
-        """`items` are the tile's rows, in the order of `CpuKernel.tiled_rows`."""
+        """`items` are the tile's rows, in the order of `Tiles.offsets`."""
         if self.kernel.takes_nibbles:
             items = [NibbleItem(**vars(item)) for item in items]
         items = list(map(self._rebased, items))

@@ -1,4 +1,4 @@
-"""Very short rows abreast: each lane holds a row of its own, and each position is a vector.
+"""Very short rows, transposed: each lane holds a row of its own, and each position is a vector.
 
 No lane is idle, and no sum crosses lanes. Each row gets the bits that it would get alone.
 """
@@ -16,12 +16,12 @@ from pallas_reduce._src.plan.problem import Access
 
 
 class _Rows:
-    """The code for `kernel.abreast` adjacent rows. `first` is the first of them."""
+    """The code for so many adjacent `rows`. `first` is the first of them."""
 
-    def __init__(self, kernel: CpuKernel, first: Item) -> None:
+    def __init__(self, kernel: CpuKernel, first: Item, rows: int) -> None:
         self.item = first
         self.b = first.b
-        self.rows = kernel.abreast
+        self.rows = rows
         self.scalars: dict[Node, Value] = {}
         self.positions = [dict[Node, Value]() for _ in range(first.length)]
         for operand in kernel.problem.operands:
@@ -83,8 +83,8 @@ class _Rows:
             self._store(view, item.evaluate([x], self.scalars, {}, self.rows))
 
 
-def emit(kernel: CpuKernel, first: Item) -> None:
-    rows = _Rows(kernel, first)
+def emit(kernel: CpuKernel, first: Item, count: int) -> None:
+    rows = _Rows(kernel, first, count)
     for stage in first.graph.stages:
         for x in stage:
             rows.fold(x)
