@@ -16,6 +16,7 @@ from llvmlite import ir
 
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item, View
 from pallas_reduce._src.backends.llvm.emitter.nibbles import NibbleItem
+from pallas_reduce._src.backends.llvm.emitter.totals import Blocks, spans_blocks
 from pallas_reduce._src.backends.llvm.emitter.vectors import (
     INDEX,
     Builder,
@@ -197,9 +198,9 @@ class TileEmitter:
             (i, x): splat(0, x.dtype, self.lanes) for i in range(len(items)) for x in self.folds
         }
         partials = {key: b.variable(zero) for key, zero in zeros.items()}
-        is_long = first.size > 2 * _BLOCK * min(first.lanes, first.extents[first.last])
+        is_long = spans_blocks(first, _BLOCK)
         totals = {key: b.variable(zero) for key, zero in zeros.items() if is_long}
-        steps = b.variable(INDEX(0))
+        blocks = Blocks(b, _BLOCK)
 
         def joined(key: tuple[int, Node]) -> Value:
             slots = (slots[key] for slots in (partials, totals) if key in slots)
@@ -214,11 +215,7 @@ class TileEmitter:
                 b.store(self._added(before, items[i], factors, scalars[i], at, width), slot)
             if not is_long:
                 return
-            count = b.add(b.load(steps, typ=INDEX), INDEX(1))
-            b.store(count, steps)
-            with b.if_then(
-                b.icmp_unsigned("==", b.urem(count, INDEX(_BLOCK)), INDEX(0)), likely=False
-            ):
+            with blocks.if_full():
                 for key, slot in totals.items():
                     b.store(joined(key), slot)
                     b.store(zeros[key], partials[key])

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 
 from pallas_reduce._src.backends.llvm.emitter.item import Coordinates, Item
-from pallas_reduce._src.backends.llvm.emitter.totals import Totals
+from pallas_reduce._src.backends.llvm.emitter.totals import Blocks, Totals
 from pallas_reduce._src.backends.llvm.emitter.vectors import INDEX, WORD, Value, splat
 from pallas_reduce._src.ir import dtypes, monoids, nodes, selection
 from pallas_reduce._src.ir.nodes import Node
@@ -164,7 +164,7 @@ def _limits(item: Item, cutoff: Node, scalars: dict[Node, Value], sweep: Sweep) 
     )
     starts = maxima.filled(-np.inf, item.lanes)
     best = list(map(b.variable, starts))
-    steps = b.variable(INDEX(0))
+    blocks = Blocks(b, _BLOCK)
 
     def current() -> list[Value]:
         return [b.load(slot, typ=start.type) for slot, start in zip(best, starts, strict=True)]
@@ -177,9 +177,7 @@ def _limits(item: Item, cutoff: Node, scalars: dict[Node, Value], sweep: Sweep) 
             b.store(b.select(is_better, *choices), slot)
         if guess:
             guess.see(new)
-        count = b.add(b.load(steps, typ=INDEX), INDEX(1))
-        b.store(count, steps)
-        with b.if_then(b.icmp_unsigned("==", b.urem(count, INDEX(_BLOCK)), INDEX(0)), likely=False):
+        with blocks.if_full():
             maxima.append(current())
             for slot, start in zip(best, starts, strict=True):
                 b.store(start, slot)
