@@ -1,18 +1,15 @@
 """The files that hold tuned plans: old ones apply, and bad ones are named and left alone."""
 
-import dataclasses
 import json
 import os
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 from absl.testing import parameterized
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import mosaic
-from pallas_reduce._src.backends.catalog import OPTIONS
 from pallas_reduce._src.plan import tuning_files
 from tests.helpers import ROOT
 from tests.tuning.fixtures import NARROW, SAMPLE, WithAFile, X
@@ -85,18 +82,6 @@ class FileTest(WithAFile):
         with self.every_challenger_wins(), self.assertWarnsRegex(RuntimeWarning, "not saved"):
             pr.tune(pr.center, X[:2], candidates=[NARROW], progress=False)
         self.assertFalse(os.path.exists("~nobody_here"))
-
-    def test_a_shipped_table_yields_to_the_users_file(self):
-        with mock.patch.object(tuning_files, "_SHIPPED", SAMPLE.parent):
-            self.assertEqual(self.sample_plan().reason, f"tuned, from {SAMPLE}")
-            key = tuning_files.Key(
-                *(
-                    json.loads(SAMPLE.read_text())["entries"][0][f.name]
-                    for f in dataclasses.fields(tuning_files.Key)
-                )
-            )
-            tuning_files.save(self.path, key, "softmax", {"backend": "xla"}, OPTIONS)
-            self.assertEqual(self.sample_plan().backend, "xla")
 
     def test_two_processes_lose_nothing(self):
         self.path.write_text(SAMPLE.read_text())

@@ -92,7 +92,7 @@ class Loss:
         if self.softcap is not None:
             x = _capped(x, self.softcap)
         index = positions(x)
-        # Subtracting 0 is part of the fingerprint that stored plans are found by.
+        # The `- 0` changes no value. Tuning files find this program by a fingerprint that has it.
         is_label = index == label.astype(index.dtype) - 0
         picked = jnp.where(is_label, x, 0).sum()
         classes = count(x, mask)

@@ -19,7 +19,6 @@ from pallas_reduce._src.plan.problem import Problem
 VERSION = 1
 VARIABLE = "PALLAS_REDUCE_TUNING"
 _LARGEST = 16 * 10**6
-_SHIPPED = pathlib.Path(__file__).parent / "measured"
 # Files that `tune` was given in this process, the latest first.
 _given: list[pathlib.Path] = []
 
@@ -162,7 +161,7 @@ def _entries(path: pathlib.Path, options: OptionsByBackend) -> dict[Key, Any]:
 
 
 def _paths() -> list[pathlib.Path]:
-    return [*_given, default_path(), *sorted(_SHIPPED.glob("*.json"))]
+    return [*_given, default_path()]
 
 
 def all_plans(device: str, options: OptionsByBackend) -> list[tuple[Key, Settings]]:
