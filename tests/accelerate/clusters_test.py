@@ -82,6 +82,11 @@ PROGRAMS = {
     "integer results": (lambda x, w: (jax.nn.softmax(x * w[0]), x.argmax(-1), (x > 0).any(-1)), 1),
     "dot products": (lambda x, w: x * jnp.einsum("btd,btd->bt", x, x * w[0])[..., None], 1),
     "positions": (lambda x, w: jax.nn.softmax(x * w[0] - jnp.arange(16) / 4), 1),
+    "row numbers": (lambda x, w: jax.nn.softmax(jnp.where(jnp.tri(12, 16) > 0, x * w[0], -9)), 1),
+    "a masked diagonal": (
+        lambda x, w: jax.nn.softmax(jnp.where(jnp.eye(16, dtype=bool), -jnp.inf, w * x[0, 0])),
+        1,
+    ),
     "a pick": (lambda x, w: cross_entropy(x * w[0], LABELS), 1),
     "a pick out of range": (
         lambda x, w: jnp.nan_to_num(cross_entropy(x * w[0], 2 * LABELS), nan=7),

@@ -40,6 +40,15 @@ class CostTest(AccelerateTestCase):
         training = pr.explain(step, LARGE, *types)
         self.assertEqual((len(training), training.left_alone), (2, ()))
 
+    def test_a_masked_diagonal_is_never_stored(self):
+        def loss(z):
+            return jax.nn.logsumexp(jnp.where(jnp.eye(len(z), dtype=bool), -jnp.inf, z), 1).sum()
+
+        z = jax.ShapeDtypeStruct((2048, 2048), "float32")
+        compiled = jax.jit(jax.value_and_grad(pr.accelerate(loss))).lower(z).compile()
+        self.assertEqual(compiled.as_text().count('custom_call_target="pallas_reduce_'), 2)
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, z.size / 16)
+
     def test_equal_layers_share_their_programs(self):
         def deep(x, w):
             for _ in range(6):

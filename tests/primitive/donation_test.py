@@ -104,6 +104,11 @@ class DonationTest(parameterized.TestCase):
         self.assertLessEqual(full_copies(compiled), copies)
         self.assertLessEqual(round(extra_memory(compiled), 1), memory)
 
+    def test_on_a_gpu_an_accuracy_does_not_double_the_logits(self):
+        compiled = compiled_for("h100", head_and_argmax, [THIN, HEAD], ())
+        self.assertEqual(full_copies(compiled), 0)
+        self.assertLess(extra_memory(compiled), 1.1)
+
     @parameterized.product(backend=["llvm", "ptx"], name=list(PROGRAMS))
     def test_results_are_those_of_xla(self, backend, name):
         fn, types, donated, *_ = PROGRAMS[name]

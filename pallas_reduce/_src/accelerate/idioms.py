@@ -76,6 +76,21 @@ def show_pick(flow: Flow, site: Site) -> None:
     flow.add(eqn.replace(invars=[x, columns.eqn.invars[rest[0]]], params=params), site.position)
 
 
+def counter_of(flow: Flow, iota: Equation) -> Atom:
+    """Adds the 1-D iota that a larger one repeats, such as the row numbers of `jnp.eye`."""
+    aval = iota.outvars[0].aval
+    d = iota.params["dimension"]
+    sharding = aval.sharding.update(
+        spec=aval.sharding.spec.update(partitions=[aval.sharding.spec[d]])
+    )
+    counter = Var(aval.update(shape=(aval.shape[d],), sharding=sharding))
+    params = dict(
+        dimension=0, shape=counter.aval.shape, sharding=iota.params["sharding"] and sharding
+    )
+    flow.add(iota.replace(outvars=[counter], params=iota.params | params), (-1,))
+    return counter
+
+
 def show_row_sums(flow: Flow, site: Site, space: Space) -> Site:
     """Cuts a sum over whole rows and more into a sum of each row, and a sum of those.
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.accelerate import extremes, kinds, recipes
+from pallas_reduce._src.accelerate import extremes, idioms, kinds, recipes
 from pallas_reduce._src.accelerate.flow import Flow, Site
 from pallas_reduce._src.accelerate.masks import Masks
 from pallas_reduce._src.accelerate.recipes import Action, Recipe, Step
@@ -217,7 +217,10 @@ class _Translator:
     def relabelling(self, eqn: Equation, view: View) -> int:
         params = eqn.params
         if eqn.primitive.name == "iota":
-            if view[params["dimension"]] != self.space.axes or self.space.length >= 2**31:
+            counted = view[params["dimension"]]
+            if len(view) > 1 and not self.space.is_row((counted,)):
+                return self.get(idioms.counter_of(self.flow, eqn), (counted,))
+            if counted != self.space.axes or self.space.length >= 2**31:
                 raise MisfitError
             size = self.size_of(eqn.outvars[0], view)
             positions = self.emit(recipes.positions, (), dtypes.INT32, size)

@@ -18,12 +18,25 @@ _UNFUSED = names.FRESH | {"head"}
 _MOST_COPIED = 1 / 16
 
 
-def _dies_in(operand: Buffer, use: Use) -> bool:
+def _can_run_first(reader: Use, operand: Buffer) -> bool:
+    """Whether a reader only reduces the operand, as the `argmax` of a step's accuracy does.
+
+    It waits for nothing else, so XLA's GPU compiler runs it before the call that overwrites the
+    operand. Its CPU compiler would copy the operand.
+    """
+    return reader.name in names.REDUCTIONS and reader.operands == [operand]
+
+
+def _dies_in(operand: Buffer, use: Use, on_gpu: bool) -> bool:
     is_temporary = operand.producer is not None and operand.producer.name in _UNFUSED
     if operand.is_returned or not (operand.is_donated or is_temporary):
         return False
-    others = set(operand.readers) - {use}
-    if use.operands.count(operand) > 1 or any(other.name != "row_map" for other in others):
+    if use.operands.count(operand) > 1:
+        return False
+    others = {other for other in operand.readers if other is not use}
+    if is_temporary and on_gpu:
+        others = {other for other in others if not _can_run_first(other, operand)}
+    if any(other.name != "row_map" for other in others):
         return False
     return all(other.position < use.position for other in others) and use.depends_on(others)
 
@@ -33,7 +46,7 @@ def _pays(operand: Buffer, sliced_bits: int) -> bool:
     return sliced_bits <= operand.bits * (1 if operand.is_donated else _MOST_COPIED)
 
 
-def _candidates(use: Use, sliced_bits: int) -> dict[int, Buffer]:
+def _candidates(use: Use, sliced_bits: int, on_gpu: bool) -> dict[int, Buffer]:
     """Each operand that dies in a call, with the result that `Problem.in_place` would put there."""
     if use.name != "row_map":
         return {}
@@ -45,8 +58,8 @@ def _candidates(use: Use, sliced_bits: int) -> dict[int, Buffer]:
     return {
         i: first_of_dtype[v.aval.dtype]
         for i, (v, operand) in enumerate(zip(use.eqn.invars, use.operands, strict=True))
-        if v.aval.shape == full and v.aval.dtype in first_of_dtype and _dies_in(operand, use)
-        if _pays(operand, sliced_bits)
+        if v.aval.shape == full and v.aval.dtype in first_of_dtype
+        if _dies_in(operand, use, on_gpu) and _pays(operand, sliced_bits)
     }
 
 
@@ -66,13 +79,13 @@ def _chain_to_heir(donated: Buffer, candidates: dict[Use, dict[int, Buffer]]) ->
 
 
 def overwritten_operands(
-    body: Body, sliced_bits: Mapping[Use, int]
+    body: Body, sliced_bits: Mapping[Use, int], *, on_gpu: bool
 ) -> Iterator[tuple[Use, int | None]]:
     """Every call in a body, with the index of the operand that it should overwrite.
 
     `sliced_bits` are the bits that XLA would copy for a call that overwrites anything.
     """
-    candidates = {use: _candidates(use, sliced_bits.get(use, 0)) for use in body.uses}
+    candidates = {use: _candidates(use, sliced_bits.get(use, 0), on_gpu) for use in body.uses}
     chosen: dict[Use, int] = {}
     for argument in body.arguments:
         if argument.is_donated:
@@ -90,4 +103,4 @@ def overwritten_operands(
         if use.name == "row_map":
             yield use, chosen.get(use)
         for inner in use.bodies:
-            yield from overwritten_operands(inner, sliced_bits)
+            yield from overwritten_operands(inner, sliced_bits, on_gpu=on_gpu)

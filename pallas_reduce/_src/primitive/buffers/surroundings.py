@@ -86,10 +86,11 @@ def _slices_on_gpu(body: Body) -> Iterator[tuple[Use, Surroundings, int]]:
         yield use, found, bits_read + bits_written
 
 
-def _of_each_use(body: Body, *, has_slices: bool) -> Iterator[tuple[compat.Equation, Surroundings]]:
-    found = list(_slices_on_gpu(body)) if has_slices else []
+def _of_each_use(body: Body, *, on_gpu: bool) -> Iterator[tuple[compat.Equation, Surroundings]]:
+    found = list(_slices_on_gpu(body)) if on_gpu else []
     known = {use: surroundings for use, surroundings, _ in found}
-    for use, index in donation.overwritten_operands(body, {use: bits for use, _, bits in found}):
+    sliced_bits = {use: bits for use, _, bits in found}
+    for use, index in donation.overwritten_operands(body, sliced_bits, on_gpu=on_gpu):
         overwritten = frozenset(() if index is None else [index])
         yield use.eqn, dataclasses.replace(known.get(use, Surroundings()), overwritten=overwritten)
     for eqn in _unentered_equations(body):
@@ -104,10 +105,10 @@ def _of_calls_in(
 
     A part of a program may lie beside any slice, so its calls use none.
     """
-    has_slices = is_whole and modules.platforms(ctx) != ("cpu",)
+    on_gpu = is_whole and modules.platforms(ctx) != ("cpu",)
     try:
         body = dataflow.body_of(jaxpr, modules.donated_arguments(ctx, jaxpr) if is_whole else {})
-        uses = list(_of_each_use(body, has_slices=has_slices))
+        uses = list(_of_each_use(body, on_gpu=on_gpu))
     except (AttributeError, KeyError, TypeError):  # A new JAX has changed some primitive.
         return {}
     found: dict[Call, Surroundings] = {}
