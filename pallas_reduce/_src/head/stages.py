@@ -1,4 +1,8 @@
-"""Rewriting a row program so that it can run on a chunk of its row."""
+"""Rewriting a row program so that it can run on a chunk of its row.
+
+`plan/split.py` cuts a graph into the same partial, merge and finish steps. Here they are programs,
+since a matrix product stands before each. Both take all that they know of a fold from its monoid.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +25,6 @@ from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 
 Stage = list[compat.Equation]
-# Their states have no merge that is a fold again.
-_NEED_WHOLE_ROWS = (monoids.MOMENTS, monoids.SHIFTED_MOMENTS)
-# What each operand of a fold must be in order not to count. Other folds may see a value twice.
-_NEUTRAL = {monoids.SUM: (0,), monoids.PROD: (1,), monoids.SUMEXP: (-np.inf, 0)}
 
 
 def part_of(whole: Program, fn: Callable[..., Any], avals: Sequence[compat.Aval]) -> Program:
@@ -86,11 +86,19 @@ def needs_whole_rows(program: Program) -> bool:
 
 
 def can_merge(stages: Sequence[Stage]) -> bool:
-    return not any(_monoid(eqn) in _NEED_WHOLE_ROWS for stage in stages for eqn in stage)
+    """Whether `partial` and `merge` can run these stages on chunks of the row."""
+    return all(_monoid(eqn).folds_its_states for stage in stages for eqn in stage)
 
 
 def states_of(stage: Stage) -> list[Var]:
     return [v for eqn in stage for v in eqn.outvars]
+
+
+def _masked(eqn: compat.Equation, rows: Sequence[Array], counts: Array) -> list[Array]:
+    """A fold's operands, with its monoid's identity at the positions that do not count."""
+    identity = _monoid(eqn).identity(*(v.aval.dtype for v in eqn.outvars))
+    pairs = zip(rows, identity, strict=False)  # Later operands, such as weights, are optional.
+    return [lax.select(counts, x, jnp.full_like(x, value)) for x, value in pairs]
 
 
 def partial(program: Program, stage: Stage, known: Sequence[Var], *, is_masked: bool) -> Program:
@@ -103,9 +111,8 @@ def partial(program: Program, stage: Stage, known: Sequence[Var], *, is_masked: 
         states = []
         for eqn in stage:
             rows = [next(values) for _ in eqn.invars]
-            if is_masked and _monoid(eqn) in _NEUTRAL:
-                pairs = zip(rows, _NEUTRAL[_monoid(eqn)], strict=False)
-                rows = [lax.select(args[-1], x, jnp.full_like(x, neutral)) for x, neutral in pairs]
+            if is_masked and not _monoid(eqn).is_idempotent:
+                rows = _masked(eqn, rows, counts=args[-1])
             states += compat.rebind(eqn, rows)
         return states
 
@@ -121,7 +128,7 @@ def merge(
     def run(*args: Array) -> list[Array]:
         given = dict(zip(known, args[: len(known)], strict=True))
         rows = iter(args[len(known) :])
-        for eqn in stage:  # The same fold merges its own states.
+        for eqn in stage:  # See `Monoid.folds_its_states`.
             joint = compat.rebind(eqn, [next(rows) for _ in eqn.outvars])
             given.update(zip(eqn.outvars, joint, strict=True))
         return evaluation.evaluate(program.closed, given, wanted)

@@ -37,6 +37,9 @@ class Monoid:
       state_of: maps a row that says which positions count, and the operands, to their state.
       merge: maps a row of states to their joint state.
       combine: the binary operation of an elementary monoid.
+      folds_its_states: whether states are operands too, and their fold is their merge. The identity
+        is then an operand that does not count. Without this, `Logits` are folded in whole rows.
+      is_idempotent: whether a value may be folded twice, so that pieces of a row may overlap.
     """
 
     name: str
@@ -44,6 +47,8 @@ class Monoid:
     state_of: Callable[..., State]
     merge: Callable[..., State]
     combine: str | None = None
+    folds_its_states: bool = False
+    is_idempotent: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -71,6 +76,8 @@ def _elementary(name: str, combine: str, identity: Callable[[np.dtype], float]) 
         state_of=lambda counts, x: (over(monoid, select(counts, x, identity(x.dtype))),),
         merge=lambda x: (over(monoid, x),),
         combine=combine,
+        folds_its_states=True,
+        is_idempotent=combine in ("max", "min", "and", "or"),
     )
     return monoid
 
@@ -111,7 +118,9 @@ def _sumexp_state(counts: Node, x: Node, weight: Node | None = None) -> State:
 
 
 # (peak, sum of weight * exp(x - peak)), with the peak clamped to finite numbers in the exponent.
-SUMEXP = Monoid("max_sumexp", lambda *_: (-np.inf, 0), _sumexp_state, _sumexp_merge)
+SUMEXP = Monoid(
+    "max_sumexp", lambda *_: (-np.inf, 0), _sumexp_state, _sumexp_merge, folds_its_states=True
+)
 
 
 def _share(count: Node) -> Node:
@@ -171,7 +180,7 @@ def _first_extreme(name: str, extreme: Monoid) -> Monoid:
         worst, last = identity(x.dtype, index.dtype)
         return merge(select(counts, x, worst), select(counts, index, last))
 
-    return Monoid(name, identity, state_of, merge)
+    return Monoid(name, identity, state_of, merge, folds_its_states=True, is_idempotent=True)
 
 
 # (extreme, its first index), from the values and their indices.
