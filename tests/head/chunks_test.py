@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
+from pallas_reduce._src.backends import windows
 from pallas_reduce._src.head import chunks
 from tests.helpers import LONG
 
@@ -25,19 +26,19 @@ class ChunksTest(parameterized.TestCase):
             for cuts, lines in zip((by_classes, by_tokens), least, strict=True):
                 held = math.prod(cuts[d].step if d in cuts else n for d, n in sizes.items())
                 self.assertLessEqual(held, max(chunks.CHUNK_LOGITS, lines), (sizes, cuts))
-                work = held * chunks.count(cuts) / math.prod(sizes.values())
+                work = held * windows.count(cuts) / math.prod(sizes.values())
                 self.assertBetween(work, 1, 1.25, (sizes, cuts))
 
     @parameterized.parameters((1, 7, 3), (2, 5, 5), (4, 9, 2), (3, 8, 4))
     def test_each_value_is_fresh_in_one_window(self, blocks, block, step):
-        cuts = {"a": chunks.Cut(1, 5, 2), "v": chunks.Cut(blocks, block, step)}
-        shape = chunks.in_blocks(cuts, (blocks * block, 3, 5), "vha")
+        cuts = {"a": windows.Cut(1, 5, 2), "v": windows.Cut(blocks, block, step)}
+        shape = windows.in_blocks(cuts, (blocks * block, 3, 5), "vha")
 
         def visit(i, counts):
-            window = chunks.Window(cuts, i)
+            window = windows.Window(cuts, i)
             of_classes = window.fresh.get("v", jnp.ones(blocks * step, bool))
             is_fresh = of_classes[:, None, None] & window.fresh["a"][None, None]
             return window.write(counts, "vha", window.read(counts, "vha") + is_fresh.astype("i4"))
 
-        counts = jax.lax.fori_loop(0, chunks.count(cuts), visit, jnp.zeros(shape, "i4"))
+        counts = jax.lax.fori_loop(0, windows.count(cuts), visit, jnp.zeros(shape, "i4"))
         np.testing.assert_array_equal(counts, 1)

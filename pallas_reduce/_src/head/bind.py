@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_reduce._src import compat
@@ -23,7 +22,7 @@ from pallas_reduce._src.head.call import (
     cuts_of,
 )
 from pallas_reduce._src.head.logits import Logits
-from pallas_reduce._src.primitive.call import Names
+from pallas_reduce._src.primitive.call import Names, space_of, with_varying
 from pallas_reduce._src.program.fold import is_row
 from pallas_reduce._src.program.program import Program
 
@@ -68,14 +67,7 @@ def _space(
         offered = next((x.cuts[label] for x in operands if x.cuts.get(label)), ())
         spec.append(tuple(name for name in offered if name not in taken) or None)
         taken.update(offered)
-    types = [jax.typeof(x.array) for x in operands]
-    sharding = max((t.sharding for t in types), key=lambda s: s.mesh.size)
-    space = jax.core.ShapedArray(
-        tuple(shape), jnp.dtype("float32"), sharding=sharding.update(spec=jax.P(*spec))
-    )
-    return compat.with_varying_axes(
-        space, frozenset(across).union(*map(compat.varying_axes, types))
-    )
+    return space_of(shape, spec, [jax.typeof(x.array) for x in operands], across)
 
 
 def _kept_cuts(head: Head, x: _Labelled, first_weight: _Labelled) -> Scattered:
@@ -90,15 +82,8 @@ def _kept_cuts(head: Head, x: _Labelled, first_weight: _Labelled) -> Scattered:
 
 def _conformed(head: Head, x: _Labelled, scattered: Scattered, *, may_defer: bool) -> Array:
     """Gives an operand the logits' sharding. Transposed, this sums a weight's gradient."""
-    array = x.array
-    given = jax.typeof(array)
-    wanted = head.varying_axes(x.dims)
-    if compat.varying_axes(given) - wanted:
-        raise ValueError(
-            f"{head.program.name}: a per-row operand must not vary along axis_name {head.across}."
-        )
-    if missing := wanted - compat.varying_axes(given):
-        array = lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
+    given = jax.typeof(x.array)
+    array = with_varying(x.array, head.varying_axes(x.dims), head.program.name, head.across)
     if not head.space.sharding.mesh.explicit_axes:
         return array
     # A `reduced` tag stays for the mesh axes that the gradient would be summed over.

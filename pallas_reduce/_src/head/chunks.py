@@ -1,15 +1,13 @@
-"""How the logits are cut into chunks, and where each chunk lies in an array."""
+"""How large the chunks of the logits are."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
 
+from pallas_reduce._src.backends.windows import Cut, Cuts
 from pallas_reduce._src.compat import Size
 from pallas_reduce._src.head.call import CLASSES
 
@@ -28,30 +26,6 @@ _ODD_COST = 1.1
 _LINES_PER_LAUNCH = 32
 # Assumed for a symbolic size.
 _USUAL_SIZE = 8192
-
-
-@dataclasses.dataclass(frozen=True)
-class Cut:
-    """One label, seen as `blocks` of `block` values. A chunk takes `step` values from every block.
-
-    If devices share the blocks out, each chunk is then spread over them as the whole is. The last
-    chunk overlaps its neighbour, so all have one shape.
-    """
-
-    blocks: int
-    block: Size
-    step: Size
-
-    @property
-    def count(self) -> Size:
-        return jax.core.max_dim((self.block + self.step - 1) // self.step, 1)
-
-    @property
-    def overlaps(self) -> bool:
-        return self.count * self.step != self.block
-
-
-Cuts = Mapping[str, Cut]
 
 
 def _known(size: Size) -> int:
@@ -122,62 +96,3 @@ def of_tokens(sizes: Mapping[str, Size], *, devices: int, adds_products: bool) -
             cuts[label] = cut
         room = 0 if cut else room // (sizes[label] // blocks[label])
     return cuts
-
-
-def count(cuts: Cuts) -> Size:
-    return math.prod(cut.count for cut in cuts.values())
-
-
-def in_blocks(cuts: Cuts, shape: Sequence[Size], dims: str) -> tuple[Size, ...]:
-    """A shape with two dimensions for each label that is cut."""
-    blocked: list[Size] = []
-    for label, size in zip(dims, shape, strict=True):
-        blocked += [size // cuts[label].block, cuts[label].block] if label in cuts else [size]
-    return tuple(blocked)
-
-
-class Window:
-    """Where one chunk lies in arrays whose shapes are `in_blocks`.
-
-    Attributes:
-      fresh: for each label whose chunks overlap, which values no earlier chunk has.
-    """
-
-    def __init__(self, cuts: Cuts, index: Array) -> None:
-        self._cuts = cuts
-        self._starts: dict[str, Array] = {}
-        self.fresh: dict[str, Array] = {}
-        for label, cut in cuts.items():
-            index, place = jnp.divmod(index, jnp.int32(cut.count))
-            first = place * jnp.int32(cut.step)
-            start = self._starts[label] = jnp.minimum(first, jnp.int32(cut.block - cut.step))
-            if cut.overlaps:
-                is_fresh = jnp.arange(cut.step, dtype="int32") >= first - start
-                self.fresh[label] = jnp.tile(is_fresh, cut.blocks)
-
-    def _place(self, x: Array, dims: str) -> tuple[list[Array], list[Size], list[Size]]:
-        """The chunk's first indices, its shape in blocks, and its own shape."""
-        starts = []
-        blocked = []
-        shape = []
-        sizes = iter(x.shape)
-        for label in dims:
-            size = next(sizes)
-            starts.append(jnp.int32(0))
-            blocked.append(size)
-            if label in self._cuts:
-                next(sizes)
-                starts.append(self._starts[label])
-                blocked.append(self._cuts[label].step)
-                size *= self._cuts[label].step
-            shape.append(size)
-        return starts, blocked, shape
-
-    def read(self, x: Array, dims: str) -> Array:
-        starts, blocked, shape = self._place(x, dims)
-        return lax.dynamic_slice(x, starts, blocked, allow_negative_indices=False).reshape(shape)
-
-    def write(self, x: Array, dims: str, chunk: Array) -> Array:
-        starts, blocked, _ = self._place(x, dims)
-        update = chunk.reshape(blocked)
-        return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)

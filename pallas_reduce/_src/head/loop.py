@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,16 +18,14 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_reduce._src import compat
+from pallas_reduce._src.backends import windows
+from pallas_reduce._src.backends.windows import Cuts, Window
 from pallas_reduce._src.head import chunks, products, stages
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head, Scattered, Write
-from pallas_reduce._src.head.chunks import Cuts, Window
 from pallas_reduce._src.head.products import Chunk
 from pallas_reduce._src.primitive.call import Names
+from pallas_reduce._src.primitive.meshes.devices import device_count, own_share
 from pallas_reduce._src.program.fold import is_row
-
-
-def _devices(names: Names) -> int:
-    return math.prod(map(lax.axis_size, names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +94,7 @@ class Share:
                 if is_summed:
                     y = lax.psum_scatter(y, names, scatter_dimension=axis, tiled=True)
                 else:
-                    size = y.shape[axis] // _devices(names)
-                    y = lax.dynamic_slice_in_dim(y, lax.axis_index(names) * size, size, axis)
+                    y = own_share(y, names, axis)
         return y
 
     def finish(self, write: Write, y: Array) -> Array:
@@ -115,7 +111,7 @@ class _Chunks:
         self._share = share
         self._cuts = cuts
         self._arrays = [
-            x.reshape(chunks.in_blocks(cuts, x.shape, dims))
+            x.reshape(windows.in_blocks(cuts, x.shape, dims))
             if cuts.keys() & set(dims)
             else share.gathered(i, x)
             for i, (x, dims) in enumerate(zip(share.operands, share.head.dims, strict=True))
@@ -144,9 +140,9 @@ def _shape_in_loop(share: Share, write: Write, *, is_scattered: bool) -> list[co
     sizes = dict(share.sizes)
     if (i := write.partner) is not None:
         stored = share.operands[i].shape[share.head.dims[i].index(WIDTH)]
-        sizes[WIDTH] = stored * _devices(dict(share.scattered[i]).get(WIDTH, ()))
+        sizes[WIDTH] = stored * device_count(dict(share.scattered[i]).get(WIDTH, ()))
     for label, names in write.scattered if is_scattered else ():
-        sizes[label] //= _devices(names)
+        sizes[label] //= device_count(names)
     return [sizes[label] for label in write.dims]
 
 
@@ -161,7 +157,7 @@ def _in_chunks(share: Share, cuts: Cuts) -> list[Array]:
         _shape_in_loop(share, write, is_scattered=not is_added)
         for write, is_added in zip(writes, added, strict=True)
     ]
-    count = chunks.count(cuts)
+    count = windows.count(cuts)
 
     def step(i: Array, totals: list[Array]) -> list[Array]:
         # Backwards, so that the zeros in the last chunk's overlap are overwritten.
@@ -179,7 +175,7 @@ def _in_chunks(share: Share, cuts: Cuts) -> list[Array]:
 
     zeros = [
         jnp.zeros(
-            chunks.in_blocks(cuts, shape, write.dims),
+            windows.in_blocks(cuts, shape, write.dims),
             products.result_dtype(head, write, is_added=is_added),
         )
         for write, is_added, shape in zip(writes, added, shapes, strict=True)
@@ -210,7 +206,7 @@ def _states_of_chunks(share: Share, cuts: Cuts) -> list[Array]:
         return products.run(masked.head, Chunk(pieces.sizes, operand, [False] * len(writes)))
 
     writes = share.head.writes
-    return lax.map(states, jnp.arange(chunks.count(cuts), dtype="int32"))
+    return lax.map(states, jnp.arange(windows.count(cuts), dtype="int32"))
 
 
 def _in_stages(share: Share, cuts: Cuts) -> list[Array]:
@@ -228,7 +224,7 @@ def _in_stages(share: Share, cuts: Cuts) -> list[Array]:
         parts = _states_of_chunks(share.with_head(program=partial, writes=saving), cuts)
         merging = dataclasses.replace(
             share.reading(parts, CLASSES + head.tokens),
-            sizes=share.sizes | {CLASSES: chunks.count(cuts)},
+            sizes=share.sizes | {CLASSES: windows.count(cuts)},
         )
         if not pending and not any(map(is_row, program.closed.out_avals)):
             last = stages.merge(program, stage, known, jaxpr.outvars)
@@ -258,10 +254,10 @@ def _cuts_of_classes(share: Share) -> Cuts:
     for x, dims, scattered in zip(share.operands, head.dims, share.scattered, strict=True):
         names = dict(scattered)
         if WIDTH in dims:
-            widths.append(x.shape[dims.index(WIDTH)] * _devices(names.get(WIDTH, ())))
+            widths.append(x.shape[dims.index(WIDTH)] * device_count(names.get(WIDTH, ())))
     for scattered in (*share.scattered, *(write.scattered for write in head.writes)):
         if scattered:
-            stored.append(_devices(dict(scattered).get(CLASSES, ())))
+            stored.append(device_count(dict(scattered).get(CLASSES, ())))
     width = max(widths, key=lambda size: size if isinstance(size, int) else 0, default=1)
     gathered_from = max(stored, default=None)
     return chunks.of_classes(share.sizes, width, devices=share.devices, gathered_from=gathered_from)
@@ -273,7 +269,7 @@ def run(
     """Runs this device's share. Explicit mesh axes are Manual by now."""
     cuts = head.cuts
     sizes = {
-        label: size // _devices(cuts[label])
+        label: size // device_count(cuts[label])
         for label, size in zip(head.labels, head.space.shape, strict=True)
     }
     head = dataclasses.replace(head, across=(*head.across, *cuts[CLASSES]))

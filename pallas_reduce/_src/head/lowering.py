@@ -18,6 +18,7 @@ from pallas_reduce._src.head import loop
 from pallas_reduce._src.head.call import CLASSES, WIDTH, Head
 from pallas_reduce._src.primitive.buffers import dataflow, surroundings
 from pallas_reduce._src.primitive.buffers.dataflow import Buffer
+from pallas_reduce._src.primitive.meshes.devices import on_each_device, trace_on
 
 _KEEP_THE_ORDER = ("add_any", "convert_element_type", "reshard", "sharding_constraint")
 
@@ -76,14 +77,7 @@ def run(head: Head, *operands: Array, devices: int = 1, on_gpu: bool = False) ->
     scattered = [head.scattered(dims, t) for dims, t in zip(head.dims, types, strict=True)]
     share: Any = functools.partial(loop.run, head, scattered, devices=devices, on_gpu=on_gpu)
     if mesh.explicit_axes:
-        share = jax.shard_map(
-            share,
-            mesh=mesh,
-            axis_names=set(mesh.explicit_axes),
-            in_specs=tuple(t.sharding.spec for t in types),
-            out_specs=[t.sharding.spec for t in head.result_types(types)],
-            check_vma=False,
-        )
+        share = on_each_device(share, mesh, types, head.result_types(types))
     with (
         compat.unchecked_types(),
         compat.unchecked_varying_axes(),
@@ -97,11 +91,9 @@ def run(head: Head, *operands: Array, devices: int = 1, on_gpu: bool = False) ->
 def expanded(head: Head, operands: Sequence[compat.Aval], devices: int) -> compat.Jaxpr:
     """The equations that a head becomes."""
     mesh = head.space.sharding.mesh
-    avals = [compat.with_varying_axes(aval, frozenset()) for aval in operands]
-    manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with jax.sharding.use_abstract_mesh(mesh), head.program.precision():
-        traced = jax.make_jaxpr(functools.partial(run, head, devices=devices), axis_env=manual)
-        return compat.without_dead_code(traced(*avals))
+    with head.program.precision():
+        closed = trace_on(mesh, functools.partial(run, head, devices=devices), operands)
+        return compat.without_dead_code(closed)
 
 
 def lower(ctx: compat.LoweringContext, *operands: Any, head: Head) -> Any:

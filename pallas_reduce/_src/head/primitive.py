@@ -1,4 +1,4 @@
-"""The primitive, with its rules for differentiation, batching and dead code."""
+"""The `head` primitive, with its rules for differentiation, batching and dead code."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from pallas_reduce._src import compat
@@ -17,10 +16,11 @@ from pallas_reduce._src.compat import rules
 from pallas_reduce._src.head import lowering
 from pallas_reduce._src.head.call import TOKEN_LABELS, Head, Read, Write
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
+from pallas_reduce._src.primitive import definition
 from pallas_reduce._src.program import derivatives
 from pallas_reduce._src.program.fold import zero_tangent
 
-head_p = Primitive("head")
+head_p = definition.define("head", lambda params: params["head"].program)
 
 
 def apply(head: Head, operands: Sequence[Any], **changes: Any) -> list[Array]:
@@ -30,15 +30,6 @@ def apply(head: Head, operands: Sequence[Any], **changes: Any) -> list[Array]:
         return []
     head, is_needed = head.pruned()
     return head_p.bind(*those_where(is_needed, operands), head=head)
-
-
-def _head_impl(*operands: Array, head: Head) -> list[Array]:
-    compiled = head.program.derived
-    if head not in compiled:
-        run = compat.as_one_operation(lambda *xs: head_p.bind(*xs, head=head), head.program.name)
-        compiled.setdefault(head, jax.jit(run))
-    with jax.disable_jit(False), head.program.precision():
-        return compiled[head](*operands)
 
 
 def with_cleared(head: Head, operands: Sequence[Any]) -> tuple[Head, list[Any], dict[int, int]]:
@@ -61,7 +52,7 @@ def _tangent_of(read: Read, moves: Sequence[bool], copies: Mapping[int, int]) ->
 
 def _head_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, head: Head) -> Any:
     """One head gives the results and per-token statistics, and a second one is linear."""
-    moves = [not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    moves = definition.are_nonzero(tangents)
     moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
     is_product = tuple(any(len(term) > 1 for term in read) for read in head.reads)
     parts = derivatives.linearize_in_chunks(head.program, moving, is_product)
@@ -189,19 +180,14 @@ def _head_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], compa
         return [False] * len(eqn.invars), None
     head = eqn.params["head"]
     head, needed = dataclasses.replace(head, writes=tuple(those_where(used, head.writes))).pruned()
-    invars = those_where(needed, eqn.invars)
-    outvars = those_where(used, eqn.outvars)
-    return needed, eqn.replace(invars=invars, outvars=outvars, params={"head": head})
+    return definition.narrowed(eqn, needed, used, head=head)
 
 
-head_p.multiple_results = True
-head_p.def_impl(_head_impl)
 head_p.def_abstract_eval(lambda *avals, head: head.result_types(avals))
 ad.primitive_jvps[head_p] = _head_jvp
 ad.primitive_transposes[head_p] = _head_transpose
 rules.register_batching(head_p, _head_batch)
 rules.register_dce(head_p, _head_dce)
-rules.register_nan_check(head_p, lambda params: params["head"].program.name)
 rules.expand_early(
     head_p,
     when=lambda params: any(write.unreduced for write in params["head"].writes),

@@ -22,6 +22,7 @@ from pallas_reduce._src.head import primitive
 from pallas_reduce._src.head.call import Head, Write
 from pallas_reduce._src.ir import dtypes
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
+from pallas_reduce._src.primitive import definition
 from pallas_reduce._src.program import derivatives
 
 
@@ -51,7 +52,7 @@ def _tangents_of_others(
 
 
 def _total_jvp(head: Head, operands: Sequence[Array], dots: Sequence[Any]) -> Any:
-    moves = [not isinstance(dot, SymbolicZero) and dot.dtype != jax.dtypes.float0 for dot in dots]
+    moves = definition.are_nonzero(dots)
     moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
     count = len(head.writes)
     program, has_gradient = derivatives.with_gradient(head.program, moving)

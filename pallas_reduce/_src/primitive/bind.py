@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import jax
 from jax import Array, lax
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import probes
-from pallas_reduce._src.primitive.call import Call, common_space, conform, one_axis_error
+from pallas_reduce._src.primitive.call import (
+    Call,
+    common_space,
+    conform,
+    one_axis_error,
+    with_varying,
+)
 from pallas_reduce._src.primitive.row_map import row_map
 from pallas_reduce._src.program.forms import Form, form_of
 from pallas_reduce._src.program.program import Program
@@ -57,13 +62,7 @@ def bind(
     call = Call(program, axes, typed, tuple(summed), backend, across)
 
     def conformed(x: Array, seen: compat.Aval) -> Array:
-        wanted = call.type_of(seen, x.shape)
-        if not form_of(seen).is_per_row:
-            return conform(x, wanted, rows_vary)
-        if compat.varying_axes(jax.typeof(x)).intersection(across):
-            raise ValueError(
-                f"{program.name}: a per-row operand must not vary along axis_name {across}."
-            )
-        return conform(x, wanted, rows_vary.difference(across))
+        varying = rows_vary.difference(across) if form_of(seen).is_per_row else rows_vary
+        return conform(with_varying(x, varying, program.name, across), call.type_of(seen, x.shape))
 
     return row_map(call, [conformed(*pair) for pair in zip(operands, closed.in_avals, strict=True)])

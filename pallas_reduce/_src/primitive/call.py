@@ -138,21 +138,36 @@ def common_space(
                 f" {names}. Bring them to one sharding with jax.reshard."
             )
         spec.append(names[0] if names else None)
-    sharding = max((t.sharding for t in types), key=lambda s: s.mesh.size)
+    shapes = (with_ones(t.shape, dims) for t, dims in zip(types, ignored, strict=True))
+    return space_of(jnp.broadcast_shapes(*shapes), spec, types)
+
+
+def space_of(
+    shape: Sequence[compat.Size], spec: Spec, operands: Sequence[compat.Aval], across: Names = ()
+) -> compat.Aval:
+    """A space on the operands' mesh. It varies along `across`, and wherever an operand does."""
+    sharding = max((t.sharding for t in operands), key=lambda s: s.mesh.size)
     space = jax.core.ShapedArray(
-        jnp.broadcast_shapes(
-            *(with_ones(t.shape, dims) for t, dims in zip(types, ignored, strict=True))
-        ),
-        jnp.dtype("float32"),
-        sharding=sharding.update(spec=jax.P(*spec)),
+        tuple(shape), jnp.dtype("float32"), sharding=sharding.update(spec=jax.P(*spec))
     )
-    return compat.with_varying_axes(space, frozenset().union(*map(compat.varying_axes, types)))
+    varying = frozenset(across).union(*map(compat.varying_axes, operands))
+    return compat.with_varying_axes(space, varying)
 
 
-def conform(x: Array, wanted: compat.Aval, varying: frozenset[Hashable]) -> Array:
+def with_varying(x: Array, wanted: frozenset[Hashable], name: str, across: Names) -> Array:
+    """Makes an operand vary along the `wanted` axes of an enclosing `shard_map`.
+
+    Only an operand with one value for each row can vary along more, namely along `across`.
+    """
+    given = compat.varying_axes(jax.typeof(x))
+    if given - wanted:
+        raise ValueError(f"{name}: a per-row operand must not vary along axis_name {across}.")
+    missing = tuple(sorted(wanted - given, key=str))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def conform(x: Array, wanted: compat.Aval) -> Array:
     """Gives an operand the wanted sharding. Transposed, this sums a weight's gradient."""
-    if missing := varying - compat.varying_axes(jax.typeof(x)):
-        x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
     spec = jax.typeof(x).sharding.spec
     if spec.reduced or spec.unreduced or any(spec) or any(wanted.sharding.spec):
         x = jax.reshard(x, wanted.sharding)

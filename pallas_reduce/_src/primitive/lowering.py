@@ -23,17 +23,17 @@ from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import cards
 from pallas_reduce._src.primitive.buffers.surroundings import surroundings_of
 from pallas_reduce._src.primitive.call import Call
-from pallas_reduce._src.primitive.meshes import auto, shards
+from pallas_reduce._src.primitive.meshes import auto, devices, shards
 from pallas_reduce._src.primitive.meshes.shards import Runner
 
 T = TypeVar("T")
 
 
-def is_partitioned(call: Call, devices: int) -> bool:
+def is_partitioned(call: Call, device_count: int) -> bool:
     """Whether XLA will split the call, because the mesh or the arguments leave that to it."""
     mesh = call.space.sharding.mesh
     if mesh.empty:
-        return devices > 1
+        return device_count > 1
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
@@ -92,14 +92,9 @@ def partition(call: Call, run: Runner, *operands: Array) -> Sequence[Array]:
     if not mesh.explicit_axes:
         return shards.run_shard(call, (), run, *operands)
     arguments = zip(call.program.closed.in_avals, operands, strict=True)
-    return jax.shard_map(
-        functools.partial(shards.run_shard, call, space.sharding.spec, run),
-        mesh=mesh,
-        axis_names=set(mesh.explicit_axes),
-        in_specs=tuple(call.type_of(seen, x.shape).sharding.spec for seen, x in arguments),
-        out_specs=[t.sharding.spec for t in call.result_types],
-        check_vma=False,
-    )(*operands)
+    types = [call.type_of(seen, x.shape) for seen, x in arguments]
+    share = functools.partial(shards.run_shard, call, space.sharding.spec, run)
+    return devices.on_each_device(share, mesh, types, call.result_types)(*operands)
 
 
 def problems_of(call: Call, operands: Sequence[compat.Aval]) -> list[Problem]:
@@ -110,11 +105,9 @@ def problems_of(call: Call, operands: Sequence[compat.Aval]) -> list[Problem]:
         found.append(problem)
         return [jnp.zeros(problem.stored_shape(y), y.dtype) for y in problem.results]
 
-    mesh = call.space.sharding.mesh
-    avals = [compat.with_varying_axes(aval, frozenset()) for aval in operands]
-    manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_types(), call.program.precision():
-        jax.make_jaxpr(functools.partial(partition, call, report), axis_env=manual)(*avals)
+    with call.program.precision():
+        traced = functools.partial(partition, call, report)
+        devices.trace_on(call.space.sharding.mesh, traced, operands)
     return found
 
 

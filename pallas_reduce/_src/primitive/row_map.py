@@ -1,28 +1,26 @@
-"""The one primitive, with its rules for differentiation, batching and dead code."""
+"""The `row_map` primitive, with its rules for differentiation, batching and dead code."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import rules
 from pallas_reduce._src.compat.rules import Dim, Mask
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
-from pallas_reduce._src.primitive import lowering
+from pallas_reduce._src.primitive import definition, lowering
 from pallas_reduce._src.primitive.call import Call
 from pallas_reduce._src.program import dependence, derivatives
 from pallas_reduce._src.program.fold import zero_tangent
 
-row_map_p = Primitive("row_map")
+row_map_p = definition.define("row_map", lambda params: params["program"])
 
 
 def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array]:
@@ -30,26 +28,10 @@ def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array
     return row_map_p.bind(*operands, **call.params) if call.summed else []
 
 
-def _compiled(call: Call) -> Callable[..., list[Array]]:
-    """Kept with the program, so that it goes when that does."""
-    if call not in call.program.derived:
-        run = compat.as_one_operation(lambda *operands: row_map(call, operands), call.program.name)
-        call.program.derived.setdefault(call, jax.jit(run))
-    return call.program.derived[call]
-
-
-def _row_map_impl(*operands: Array, **params: Any) -> list[Array]:
-    call = Call(**params)
-    with jax.disable_jit(False), call.program.precision():
-        return _compiled(call)(*operands)
-
-
 def _row_map_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     """Binds twice, so that JAX's partial evaluation finds one known and one linear equation."""
     call = Call(**params)
-    has_tangent = tuple(
-        not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents
-    )
+    has_tangent = definition.are_nonzero(tangents)
     parts = derivatives.linearize(call.program, has_tangent, negate(call.summed))
     count = len(call.summed)
     statistics = ((),) * (len(parts.forward.closed.out_avals) - count)
@@ -149,16 +131,10 @@ def _row_map_dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], co
     if not any(used):
         return [False] * len(eqn.invars), None
     program, needed = derivatives.prune(eqn.params["program"], tuple(used))
-    params = dict(
-        eqn.params, program=program, summed=tuple(those_where(used, eqn.params["summed"]))
-    )
-    invars = those_where(needed, eqn.invars)
-    outvars = those_where(used, eqn.outvars)
-    return list(needed), eqn.replace(invars=invars, outvars=outvars, params=params)
+    summed = tuple(those_where(used, eqn.params["summed"]))
+    return definition.narrowed(eqn, needed, used, program=program, summed=summed)
 
 
-row_map_p.multiple_results = True
-row_map_p.def_impl(_row_map_impl)
 row_map_p.def_abstract_eval(lambda *_, **params: Call(**params).result_types)
 ad.primitive_jvps[row_map_p] = _row_map_jvp
 ad.primitive_transposes[row_map_p] = _row_map_transpose
@@ -170,7 +146,6 @@ rules.register_partial_eval(
     bind_apart=_bind_apart,
     only_results=_row_map_dce,
 )
-rules.register_nan_check(row_map_p, lambda params: params["program"].name)
 mlir.register_lowering(row_map_p, functools.partial(lowering.lower, None))
 for _platform in ("cpu", "cuda", "rocm"):
     mlir.register_lowering(row_map_p, functools.partial(lowering.lower, _platform), _platform)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_reduce._src.backends.windows import Cut, Window, in_blocks
 from pallas_reduce._src.plan import dots
-from pallas_reduce._src.plan.problem import Access, Problem, Shape, cdiv
+from pallas_reduce._src.plan.problem import Access, Problem, cdiv
+
+Shaped = TypeVar("Shaped", Problem, Access)
 
 _FEWEST_SLABS = 8
 # In weights. A smaller matrix is widened whole.
@@ -19,6 +23,8 @@ _LARGEST_SLAB = 2**23
 # A slab takes some rows from each of up to this many blocks. If devices share the rows out, each
 # of them then has its part of every slab.
 _BLOCKS = 8
+# The label of the dimension that is cut.
+_CUT = "m"
 
 
 def dimension_to_cut(problem: Problem) -> int | None:
@@ -34,54 +40,48 @@ def dimension_to_cut(problem: Problem) -> int | None:
     return max(dots.matrix_dims(problem), key=problem.shape.__getitem__, default=None)
 
 
+def _cut_of(problem: Problem, d: int) -> Cut:
+    weights = dots.matrix_of(problem).size
+    slabs = min(max(_FEWEST_SLABS, cdiv(weights, _LARGEST_SLAB)), weights // _SMALLEST_SLAB)
+    blocks = math.gcd(problem.shape[d], _BLOCKS)
+    if problem.shape[d] // blocks < slabs:
+        blocks = 1
+    block = problem.shape[d] // blocks
+    return Cut(blocks, block, cdiv(block, slabs))
+
+
 def run(
     problem: Problem,
     d: int,
     operands: Sequence[Array],
     run_whole: Callable[[Problem, Sequence[Array]], list[Array]],
 ) -> list[Array]:
-    """The last slab overlaps its neighbour, so that all have one shape."""
-    weights = dots.matrix_of(problem).size
-    wanted = min(max(_FEWEST_SLABS, cdiv(weights, _LARGEST_SLAB)), weights // _SMALLEST_SLAB)
-    blocks = math.gcd(problem.shape[d], _BLOCKS)
-    if problem.shape[d] // blocks < wanted:
-        blocks = 1
-    block = problem.shape[d] // blocks
-    step = cdiv(block, wanted)
+    """Runs the problem with `run_whole`, on one slab after another along dimension `d`."""
+    cut = _cut_of(problem, d)
+    cuts = {_CUT: cut}
+    dims = "".join(_CUT if i == d else "_" for i in range(len(problem.shape)))
 
-    def with_sizes(shape: Shape, *sizes: int) -> Shape:
-        return (*shape[:d], *sizes, *shape[d + 1 :])
-
-    def narrowed(x: Access) -> Access:
-        return (
-            dataclasses.replace(x, shape=with_sizes(x.shape, blocks * step))
-            if x.shape[d] > 1
-            else x
-        )
+    def narrowed(x: Shaped) -> Shaped:
+        shape = (*x.shape[:d], cut.blocks * cut.step, *x.shape[d + 1 :])
+        return dataclasses.replace(x, shape=shape) if x.shape[d] > 1 else x
 
     slab = dataclasses.replace(
-        problem,
-        shape=with_sizes(problem.shape, blocks * step),
+        narrowed(problem),
         operands=tuple(map(narrowed, problem.operands)),
         results=tuple(map(narrowed, problem.results)),
     )
 
-    def cut(x: Array, start: Array) -> Array:
-        axis = d + x.ndim - len(problem.shape)  # A table has its entries in front.
-        if x.shape[axis] == 1:
+    def slab_of(x: Array, window: Window) -> Array:
+        own = dims.rjust(x.ndim, "_")  # A table has its entries in front.
+        if x.shape[own.index(_CUT)] == 1:
             return x
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        whole = x.reshape(*before, blocks, block, *after)
-        piece = lax.dynamic_slice_in_dim(whole, start, step, axis + 1)
-        return piece.reshape(*before, blocks * step, *after)
+        return window.read(x.reshape(in_blocks(cuts, x.shape, own)), own)
 
     def one_slab(i: Array, results: list[Array]) -> list[Array]:
-        start = jnp.minimum(i * step, block - step)
-        found = run_whole(slab, [cut(x, start) for x in operands])
-        pieces = (y.reshape(with_sizes(y.shape, blocks, step)) for y in found)
-        pairs = zip(results, pieces, strict=True)
-        return [lax.dynamic_update_slice_in_dim(y, piece, start, d + 1) for y, piece in pairs]
+        window = Window(cuts, jnp.int32(i))
+        found = run_whole(slab, [slab_of(x, window) for x in operands])
+        return [window.write(y, dims, piece) for y, piece in zip(results, found, strict=True)]
 
-    zeros = [jnp.zeros(with_sizes(y.shape, blocks, block), y.dtype) for y in problem.results]
-    results = lax.fori_loop(0, cdiv(block, step), one_slab, zeros)
+    zeros = [jnp.zeros(in_blocks(cuts, y.shape, dims), y.dtype) for y in problem.results]
+    results = lax.fori_loop(0, cut.count, one_slab, zeros)
     return [y.reshape(access.shape) for y, access in zip(results, problem.results, strict=True)]

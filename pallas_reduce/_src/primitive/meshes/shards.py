@@ -20,14 +20,11 @@ from pallas_reduce._src.plan import split
 from pallas_reduce._src.plan.plan import Role
 from pallas_reduce._src.plan.problem import Access, Problem, Shape
 from pallas_reduce._src.primitive.call import Call, Names, Spec, mesh_axes, one_axis_error
+from pallas_reduce._src.primitive.meshes.devices import device_count, own_share
 from pallas_reduce._src.program.forms import Form, form_of
 
 # Maps a problem, with the whole array of each operand, to the whole array of each result.
 Runner = Callable[[Problem, Sequence[Array]], list[Array]]
-
-
-def _devices(names: Names) -> int:
-    return math.prod(map(lax.axis_size, names))
 
 
 def _run_trimmed(problem: Problem, operands: Sequence[Array], run: Runner) -> list[Array]:
@@ -71,7 +68,7 @@ def _with_global_positions(
         rest = rest / shape[d]
         if names[d]:
             start += lax.axis_index(names[d]).astype(iota.dtype) * (shape[d] * stride)
-        stride *= shape[d] * _devices(names[d])
+        stride *= shape[d] * device_count(names[d])
     graph = graph.rewritten(replace={iota: position})
     graph = dataclasses.replace(graph, inputs=(*graph.inputs, origin))
     ones = (1,) * len(shape)
@@ -139,21 +136,18 @@ def _run_on_whole_rows(
     def names_of(seen: compat.Aval) -> Names:
         if form_of(seen).is_per_row:
             return ()
-        is_even = call.shape_of(seen)[axis] % _devices(cuts[axis]) == 0
+        is_even = call.shape_of(seen)[axis] % device_count(cuts[axis]) == 0
         return (*call.across, *(cuts[axis] if is_even else ()))
 
     def gathered(x: Array, names: Names) -> Array:
         return lax.all_gather(x, names, axis=axis, tiled=True) if names else x
 
-    def own_share(y: Array, names: Names) -> Array:
-        size = y.shape[axis] // _devices(names)
-        return lax.dynamic_slice_in_dim(y, lax.axis_index(names) * size, size, axis) if names else y
-
     shape = [call.program.length if d == axis else n for d, n in enumerate(call.space.shape)]
     whole = dataclasses.replace(call, space=call.space.update(shape=tuple(shape)), across=())
     spec = [() if d == axis else names for d, names in enumerate(cuts)]
     results = run_shard(whole, spec, run, *map(gathered, operands, map(names_of, closed.in_avals)))
-    return list(map(own_share, results, map(names_of, closed.out_avals)))
+    pairs = zip(results, closed.out_avals, strict=True)
+    return [own_share(y, names_of(seen), axis) for y, seen in pairs]
 
 
 def _problem(
@@ -220,7 +214,7 @@ def run_shard(call: Call, spec: Spec, run: Runner, *operands: Array) -> list[Arr
 
     def local(shape: Shape, spec: Spec) -> Shape:
         return tuple(
-            n // _devices(cut) for n, cut in zip(shape, mesh_axes(spec, rank), strict=True)
+            n // device_count(cut) for n, cut in zip(shape, mesh_axes(spec, rank), strict=True)
         )
 
     names = list(cuts)
