@@ -16,7 +16,7 @@ from pallas_reduce._src.head.call import (
     TOKEN_LABELS,
     WIDTH,
     Head,
-    Read,
+    Input,
     Scattered,
     Write,
     cuts_of,
@@ -116,17 +116,18 @@ def bind(
     probes.withdraw_failing_rules()
     labels = TOKEN_LABELS[: len(shape) - 1] + CLASSES
     operands: list[_Labelled] = []
-    reads: list[Read] = []
+    made: list[Input] = []
     for x, seen in zip(inputs, program.closed.in_avals, strict=True):
         first = len(operands)
         operands += _factors(x, seen, labels)
-        reads.append((tuple(range(first, len(operands))),))
+        term = tuple(range(first, len(operands)))
+        made.append(Input((term,)))
     results = enumerate(program.closed.out_avals)
-    hidden = (term[0] for (term,) in reads if len(term) > 1)
+    hidden = (x.terms[0][0] for x in made if x.has_product)
     head = Head(
         program,
         dims=tuple(x.dims for x in operands),
-        reads=tuple(reads),
+        inputs=tuple(made),
         writes=tuple(Write(k, labels[:-1], aval.dtype) for k, aval in results),
         labels=labels,
         space=_space(shape, labels, operands, across),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import string
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -26,11 +26,31 @@ TOKEN_LABELS = "".join(x for x in string.ascii_letters if x not in (CLASSES, WID
 
 # The index of one operand, or of two whose product over the width is meant.
 Term = tuple[int, ...]
-# An input of the program is a sum of terms.
-Read = tuple[Term, ...]
 # Labels with the Explicit mesh axes that cut an array beyond the cuts of the logits, as FSDP cuts a
 # weight. Such an operand is gathered, and such a result is scattered.
 Scattered = tuple[tuple[str, Names], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """How an input of the program is made from the head's operands: as a sum of terms."""
+
+    terms: tuple[Term, ...] = ()
+
+    @classmethod
+    def of_operand(cls, i: int) -> Input:
+        return cls(((i,),))
+
+    @property
+    def operands(self) -> set[int]:
+        return {i for term in self.terms for i in term}
+
+    @property
+    def has_product(self) -> bool:
+        return any(len(term) > 1 for term in self.terms)
+
+    def renumbered(self, number_of: Callable[[int], int]) -> Input:
+        return Input(tuple(tuple(map(number_of, term)) for term in self.terms))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +79,7 @@ class Head:
 
     Attributes:
       dims: the labels of each operand.
-      reads: one for each input of the program.
+      inputs: one for each input of the program.
       writes: one for each result of the head.
       labels: those of the logits. The last is `CLASSES`.
       space: the shape, explicit sharding and varying mesh axes of the logits.
@@ -73,7 +93,7 @@ class Head:
 
     program: Program
     dims: tuple[str, ...]
-    reads: tuple[Read, ...]
+    inputs: tuple[Input, ...]
     writes: tuple[Write, ...]
     labels: str
     space: compat.Aval
@@ -95,6 +115,10 @@ class Head:
         """The Explicit mesh axes that cut each label of the logits."""
         names = mesh_axes(self.space.sharding.spec, len(self.labels))
         return dict(zip(self.labels, names, strict=True))
+
+    def inputs_from(self, operands: Sequence[bool]) -> tuple[bool, ...]:
+        """Which inputs of the program depend on one of the marked operands."""
+        return tuple(any(operands[i] for i in x.operands) for x in self.inputs)
 
     def spec(self, dims: str, scattered: Scattered = ()) -> jax.P:
         cuts = self.cuts
@@ -131,9 +155,9 @@ class Head:
         results = sorted({write.result for write in self.writes})
         is_written = tuple(k in results for k in range(len(self.program.closed.out_avals)))
         program, is_read = derivatives.prune(self.program, is_written)
-        reads = those_where(is_read, self.reads)
+        inputs = those_where(is_read, self.inputs)
         partners = {write.partner for write in self.writes if write.partner is not None}
-        kept = sorted(partners.union(*(term for read in reads for term in read)))
+        kept = sorted(partners.union(*(x.operands for x in inputs)))
 
         def renumbered(write: Write) -> Write:
             partner = None if write.partner is None else kept.index(write.partner)
@@ -143,7 +167,7 @@ class Head:
             self,
             program=program,
             dims=tuple(self.dims[i] for i in kept),
-            reads=tuple(tuple(tuple(map(kept.index, term)) for term in read) for read in reads),
+            inputs=tuple(x.renumbered(kept.index) for x in inputs),
             writes=tuple(map(renumbered, self.writes)),
             cleared=frozenset(kept.index(i) for i in self.cleared if i in kept),
         )

@@ -21,7 +21,7 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.backends import windows
 from pallas_reduce._src.backends.windows import Cuts, Window
 from pallas_reduce._src.head import chunks, products, stages
-from pallas_reduce._src.head.call import CLASSES, WIDTH, Head, Scattered, Write
+from pallas_reduce._src.head.call import CLASSES, WIDTH, Head, Input, Scattered, Write
 from pallas_reduce._src.head.products import Chunk
 from pallas_reduce._src.primitive.call import Names
 from pallas_reduce._src.primitive.meshes.devices import device_count, own_share
@@ -52,9 +52,9 @@ class Share:
     def reading(self, arrays: Sequence[Array], dims: str) -> Share:
         """With further operands, each of them one more input of the program."""
         head = self.head
-        reads = tuple(((i,),) for i, _ in enumerate(arrays, len(self.operands)))
+        inputs = tuple(Input.of_operand(i) for i, _ in enumerate(arrays, len(self.operands)))
         return dataclasses.replace(
-            self.with_head(dims=head.dims + (dims,) * len(arrays), reads=head.reads + reads),
+            self.with_head(dims=head.dims + (dims,) * len(arrays), inputs=head.inputs + inputs),
             operands=(*self.operands, *arrays),
             scattered=self.scattered + ((),) * len(arrays),
         )

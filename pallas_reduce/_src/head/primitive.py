@@ -14,7 +14,7 @@ from jax.interpreters import ad, mlir
 from pallas_reduce._src import compat
 from pallas_reduce._src.compat import rules
 from pallas_reduce._src.head import lowering
-from pallas_reduce._src.head.call import TOKEN_LABELS, Head, Read, Write
+from pallas_reduce._src.head.call import TOKEN_LABELS, Head, Input, Term, Write
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
 from pallas_reduce._src.primitive import definition
 from pallas_reduce._src.program import derivatives
@@ -24,7 +24,7 @@ head_p = definition.define("head", lambda params: params["head"].program)
 
 
 def apply(head: Head, operands: Sequence[Any], **changes: Any) -> list[Array]:
-    """Operands that nothing reads are left out, so they need not be arrays."""
+    """Binds the head with these changes. Operands that it does not read need not be arrays."""
     head = dataclasses.replace(head, **changes)
     if not head.writes:
         return []
@@ -40,54 +40,83 @@ def with_cleared(head: Head, operands: Sequence[Any]) -> tuple[Head, list[Any], 
     return wider, [*operands, *copies], {i: j for j, i in enumerate(originals, len(operands))}
 
 
-def _tangent_of(read: Read, moves: Sequence[bool], copies: Mapping[int, int]) -> Read:
+def _tangent_of(x: Input, moves: Sequence[bool], copies: Mapping[int, int]) -> Input:
     """The product rule. The tangent of operand `i` is operand `len(moves) + i`."""
-    return tuple(
-        tuple(len(moves) + i if j == moving else copies.get(i, i) for j, i in enumerate(term))
-        for term in read
-        for moving in range(len(term))
-        if moves[term[moving]]
+
+    def with_tangent_at(term: Term, place: int) -> Term:
+        fixed = [copies.get(i, i) for i in term]
+        return (*fixed[:place], len(moves) + term[place], *fixed[place + 1 :])
+
+    return Input(
+        tuple(
+            with_tangent_at(term, place)
+            for term in x.terms
+            for place, i in enumerate(term)
+            if moves[i]
+        )
     )
 
 
+# The JVP of a head. Let z = x @ w be an input of the row program f, and let a result be
+#
+#     y = f(z) @ p,
+#
+# where the partner p is absent from a user's call, and is x or w in a gradient. Then
+#
+#     dz = dx @ w + x @ dw
+#     dy = f'(z; dz) @ p + f(z) @ dp.
+#
+# Neither z nor dz may be stored, so each term of dy is a head again. `linearize_in_chunks` splits f
+# into a forward part, which also gives residuals r with one value for each token, and a part
+# f'(z, r; dz) that is linear in dz. That makes three heads:
+#
+#     forward:          y, r = forward(x @ w)
+#     through f:        f'(x @ w, r; dx @ w + x @ dw) @ p
+#     through partner:  f(x @ w) @ dp, from the second order on
+#
+# The last two are linear in the tangents, so `_head_transpose` turns them into the backward pass.
+# Their operands are laid out as the primals, the tangents, the residuals, and the cleared copies.
 def _head_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, head: Head) -> Any:
-    """One head gives the results and per-token statistics, and a second one is linear."""
     moves = definition.are_nonzero(tangents)
-    moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
-    is_product = tuple(any(len(term) > 1 for term in read) for read in head.reads)
-    parts = derivatives.linearize_in_chunks(head.program, moving, is_product)
+    are_products = tuple(x.has_product for x in head.inputs)
+    parts = derivatives.linearize_in_chunks(head.program, head.inputs_from(moves), are_products)
 
-    count = len(head.program.closed.out_avals)
-    statistics = enumerate(parts.forward.closed.out_avals[count:], count)
-    saving = tuple(Write(k, head.tokens, aval.dtype) for k, aval in statistics)
-    both = apply(head, primals, program=parts.forward, writes=head.writes + saving)
-    results = both[: len(head.writes)]
-    saved = both[len(head.writes) :]
+    result_count = len(head.program.closed.out_avals)
+    residual_types = enumerate(parts.forward.closed.out_avals[result_count:], result_count)
+    saving = tuple(Write(k, head.tokens, aval.dtype) for k, aval in residual_types)
+    forward = apply(head, primals, program=parts.forward, writes=head.writes + saving)
+    results = forward[: len(head.writes)]
+    residuals = forward[len(head.writes) :]
 
-    wider = dataclasses.replace(head, dims=head.dims * 2 + (head.tokens,) * len(saved))
-    wider, operands, copies = with_cleared(wider, [*primals, *tangents, *saved])
-    moved_reads = [_tangent_of(read, moves, copies) for read in head.reads]
-    saved_reads = [((2 * len(primals) + i,),) for i in range(len(saved))]
-    at_hand = [*head.reads, *[()] * count, *saved_reads]
-    reads = (*(at_hand[i] for i in parts.residuals), *filter(None, moved_reads))
+    first_tangent = len(primals)
+    first_residual = 2 * len(primals)
+    wider = dataclasses.replace(head, dims=head.dims * 2 + (head.tokens,) * len(residuals))
+    wider, operands, copies = with_cleared(wider, [*primals, *tangents, *residuals])
+
+    # `parts.residuals` counts the forward part's inputs, its results, and then what it saves. A
+    # head's results are never residuals, since they may be summed or multiplied by a partner.
+    unused = [Input()] * result_count
+    saved = [Input.of_operand(first_residual + i) for i in range(len(residuals))]
+    available = [*head.inputs, *unused, *saved]
+    dzs = [_tangent_of(z, moves, copies) for z in head.inputs]
+    inputs = (*(available[i] for i in parts.residuals), *(dz for dz in dzs if dz.terms))
     varies = [parts.varies[write.result] for write in head.writes]
     writes = tuple(
         dataclasses.replace(write, result=sum(parts.varies[: write.result]))
         for write in those_where(varies, head.writes)
     )
-    moved = apply(wider, operands, program=parts.linear, reads=reads, writes=writes)
-    dots = interleave(varies, moved, map(zero_tangent, those_where(negate(varies), results)))
+    through_f = apply(wider, operands, program=parts.linear, inputs=inputs, writes=writes)
+    dys = interleave(varies, through_f, map(zero_tangent, those_where(negate(varies), results)))
 
-    # From the second order on, the matrix that multiplies a result moves too.
-    turned = {
-        j: dataclasses.replace(write, partner=len(primals) + write.partner)
+    with_dp = {
+        j: dataclasses.replace(write, partner=first_tangent + write.partner)
         for j, write in enumerate(head.writes)
         if write.partner is not None and moves[write.partner]
     }
-    more = apply(wider, operands, writes=tuple(turned.values()))
-    for j, dot in zip(turned, more, strict=True):
-        dots[j] = ad.add_tangents(dots[j], dot)
-    return results, dots
+    through_partner = apply(wider, operands, writes=tuple(with_dp.values()))
+    for j, dy in zip(with_dp, through_partner, strict=True):
+        dys[j] = ad.add_tangents(dys[j], dy)
+    return results, dys
 
 
 def _gradient_write(
@@ -104,21 +133,21 @@ def _gradient_write(
 
 
 def gradient_writes(
-    head: Head, operands: Sequence[Any], is_wanted: Sequence[bool], reads: dict[int, Read]
+    head: Head, operands: Sequence[Any], is_wanted: Sequence[bool], inputs: dict[int, Input]
 ) -> Iterator[tuple[int, Write]]:
     """Each wanted operand's index, with a term of its gradient.
 
-    `reads` has inputs of the program, under the index of the result that is their cotangent.
+    `inputs` are those of the program, under the index of the result that is their cotangent.
     """
-    for result, read in reads.items():
-        for term in read:
+    for result, x in inputs.items():
+        for term in x.terms:
             for i in filter(is_wanted.__getitem__, term):
                 partner = next((j for j in term if j != i), None)
                 yield i, _gradient_write(head, operands, i, result, partner)
 
 
 def _head_transpose(cotangents: Sequence[Any], *operands: Any, head: Head) -> list[Any]:
-    """A head is linear either in inputs of its program, or in the partners of its writes."""
+    """Transposes a head that is linear in inputs of its program, or else in its partners."""
     is_linear = [ad.is_undefined_primal(x) for x in operands]
     given = [*operands, *cotangents]
     wider = dataclasses.replace(head, dims=head.dims + tuple(write.dims for write in head.writes))
@@ -127,21 +156,23 @@ def _head_transpose(cotangents: Sequence[Any], *operands: Any, head: Head) -> li
         for j, write in enumerate(head.writes)
         if not isinstance(cotangents[j], ad.Zero)
     }
-    is_input = tuple(any(is_linear[i] for term in read for i in term) for read in head.reads)
+    is_input = head.inputs_from(is_linear)
     if seeds and any(is_input):
-        pulled: list[Read] = [()] * len(head.program.closed.out_avals)
+        # The transpose of y = f @ p gives f the cotangent dy @ p, summed over the writes of f.
+        sums: list[list[Term]] = [[] for _ in head.program.closed.out_avals]
         for j, write in seeds.items():
-            pulled[write.result] += ((j,) if write.partner is None else (j, write.partner),)
-        has_cotangent = tuple(map(bool, pulled))
+            sums[write.result].append((j,) if write.partner is None else (j, write.partner))
+        has_cotangent = tuple(map(bool, sums))
+        pulled = [Input(tuple(terms)) for terms in sums if terms]
         wider = dataclasses.replace(
             wider,
             program=derivatives.transpose(head.program, is_input, has_cotangent),
-            reads=(*those_where(negate(is_input), head.reads), *filter(None, pulled)),
+            inputs=(*those_where(negate(is_input), head.inputs), *pulled),
         )
         # The cotangent of any other input is zero, and not worth a product.
         _, is_reached = derivatives.prune(head.program, has_cotangent)
-        pairs = those_where(is_input, zip(head.reads, is_reached, strict=True))
-        inputs = {k: read for k, (read, reached) in enumerate(pairs) if reached}
+        pairs = those_where(is_input, zip(head.inputs, is_reached, strict=True))
+        inputs = {k: x for k, (x, reached) in enumerate(pairs) if reached}
         terms = list(gradient_writes(head, operands, is_linear, inputs))
     else:
         terms = [

@@ -116,11 +116,11 @@ def run(head: Head, chunk: Chunk) -> list[Array]:
     labels = head.labels
     chunk = dataclasses.replace(chunk, operand=functools.cache(chunk.operand))
     program, is_read = derivatives.prune(_stored(head, chunk), (True,) * len(head.writes))
-    arity = len(head.reads)
-    reads = zip(head.reads, head.program.closed.in_avals, strict=True)
+    arity = len(head.inputs)
+    typed = zip(head.inputs, head.program.closed.in_avals, strict=True)
     inputs = [
-        functools.reduce(jnp.add, (_term(head, chunk, term, aval.dtype) for term in read))
-        for read, aval in evaluation.those_where(is_read[:arity], reads)
+        functools.reduce(jnp.add, (_term(head, chunk, term, aval.dtype) for term in x.terms))
+        for x, aval in evaluation.those_where(is_read[:arity], typed)
     ]
     masks = evaluation.those_where(is_read[arity:], chunk.fresh.items())
     inputs += [_spread(mask, label, labels) for label, mask in masks]

@@ -45,7 +45,7 @@ def _tangents_of_others(
     def others(*moving: Array) -> list[Array]:
         return primitive.apply(head, interleave(moves, moving, fixed), writes=writes)
 
-    # Their statistics take a product. It waits for the backward pass, since a forward pass that
+    # Their residuals take a product. It waits for the backward pass, since a forward pass that
     # runs by itself, outside `jit`, cannot know that no cotangent will come.
     deferred = jax.checkpoint(others, prevent_cse=False)
     return jax.jvp(deferred, those_where(moves, operands), those_where(moves, dots))[1]
@@ -53,10 +53,9 @@ def _tangents_of_others(
 
 def _total_jvp(head: Head, operands: Sequence[Array], dots: Sequence[Any]) -> Any:
     moves = definition.are_nonzero(dots)
-    moving = tuple(any(moves[i] for term in read for i in term) for read in head.reads)
     count = len(head.writes)
-    program, has_gradient = derivatives.with_gradient(head.program, moving)
-    inputs = dict(enumerate(those_where(has_gradient, head.reads), count))
+    program, has_gradient = derivatives.with_gradient(head.program, head.inputs_from(moves))
+    inputs = dict(enumerate(those_where(has_gradient, head.inputs), count))
     terms = list(primitive.gradient_writes(head, operands, moves, inputs))
     wider, given, copies = primitive.with_cleared(head, operands)
     gradients = (

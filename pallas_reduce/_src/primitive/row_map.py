@@ -29,13 +29,16 @@ def row_map(call: Call, operands: Sequence[Array], **changes: Any) -> list[Array
 
 
 def _row_map_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    """Binds twice, so that JAX's partial evaluation finds one known and one linear equation."""
+    """Binds a forward call that also saves residuals, and then a call that is linear.
+
+    JAX's partial evaluation then finds one known equation, and one to transpose.
+    """
     call = Call(**params)
     has_tangent = definition.are_nonzero(tangents)
     parts = derivatives.linearize(call.program, has_tangent, negate(call.summed))
     count = len(call.summed)
-    statistics = ((),) * (len(parts.forward.closed.out_avals) - count)
-    results = row_map(call, primals, program=parts.forward, summed=call.summed + statistics)
+    not_summed = ((),) * (len(parts.forward.closed.out_avals) - count)  # The new residuals.
+    results = row_map(call, primals, program=parts.forward, summed=call.summed + not_summed)
     residuals = [[*primals, *results][i] for i in parts.residuals]
     summed = tuple(those_where(parts.varies, call.summed))
     dots = row_map(
@@ -66,14 +69,14 @@ def _early_results(
 ) -> tuple[list[Array], Call, list[Array]]:
     """Computes the results that need none of the `is_late` operands.
 
-    Returns them, the call that gives the other results, and the statistics which that call takes
+    Returns them, the call that gives the other results, and the residuals which that call takes
     after the operands.
     """
     parts = dependence.split(call.program, is_late)
     summed = tuple(those_where(negate(parts.late_results), call.summed))
-    statistics = ((),) * (len(parts.early.closed.out_avals) - len(summed))
+    not_summed = ((),) * (len(parts.early.closed.out_avals) - len(summed))
     given = those_where(parts.early_operands, operands)
-    results = row_map(call, given, program=parts.early, summed=summed + statistics)
+    results = row_map(call, given, program=parts.early, summed=summed + not_summed)
     late_summed = tuple(those_where(parts.late_results, call.summed))
     late = dataclasses.replace(call, program=parts.late, summed=late_summed)
     return results[: len(summed)], late, results[len(summed) :]
@@ -112,9 +115,9 @@ def _row_map_batch(
     mapped_results = dependence.late_results(call.program, is_mapped)
     unmapped: list[Array] = []
     if not all(mapped_results):
-        unmapped, call, statistics = _early_results(call, operands, is_mapped)
-        operands = [*operands, *statistics]
-        dims = [*dims, *[None] * len(statistics)]
+        unmapped, call, residuals = _early_results(call, operands, is_mapped)
+        operands = [*operands, *residuals]
+        dims = [*dims, *[None] * len(residuals)]
     results = interleave(mapped_results, _mapped(call, operands, dims, axis_data, new), unmapped)
     return results, [new if flag else None for flag in mapped_results]
 
@@ -122,8 +125,8 @@ def _row_map_batch(
 def _bind_apart(is_unknown: Mask, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
     """For a call that gives both values and tangents, as one inside a custom rule may."""
     call = Call(**params)
-    known, late, statistics = _early_results(call, operands, is_unknown)
-    unknown = row_map(late, [*operands, *statistics])
+    known, late, residuals = _early_results(call, operands, is_unknown)
+    unknown = row_map(late, [*operands, *residuals])
     return interleave(dependence.late_results(call.program, is_unknown), unknown, known)
 
 

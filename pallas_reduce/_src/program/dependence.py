@@ -1,4 +1,4 @@
-"""Cutting a program in two, where only some of its results depend on some of its operands.
+"""Splitting a program in two, where only some of its results depend on some of its operands.
 
 Those operands and results are called late. Under `vmap` they are the mapped ones, and in reverse
 mode the tangents.
@@ -21,8 +21,8 @@ class Split:
     """A program in two parts.
 
     Attributes:
-      early: maps the `early_operands` to the other results, and then to per-row statistics.
-      late: maps all operands, and then those statistics, to the `late_results`.
+      early: maps the `early_operands` to the other results, and then to scalar residuals.
+      late: maps all operands, and then those residuals, to the `late_results`.
     """
 
     early: Program
@@ -41,7 +41,7 @@ def late_results(program: Program, is_late: Mask) -> Mask:
 
 @derivatives.cached_on_program
 def split(program: Program, is_late: Mask) -> Split:
-    """Cuts a program so that each reduction runs in only one of the parts.
+    """Splits a program so that each reduction runs in only one of the parts.
 
     Two kernels may sum in different orders. A row that is compared with its own maximum must not
     see two values of such a sum, so the early part hands its reductions on.
@@ -54,13 +54,13 @@ def split(program: Program, is_late: Mask) -> Split:
     early_folds = [v for v in folded if v not in late_values and not is_row(v.aval)]
 
     late_wanted = those_where(results, jaxpr.outvars)
-    statistics = evaluation.frontier(closed, late_wanted, early_folds)
-    early_wanted = [*those_where(negate(results), jaxpr.outvars), *statistics]
+    residuals = evaluation.frontier(closed, late_wanted, early_folds)
+    early_wanted = [*those_where(negate(results), jaxpr.outvars), *residuals]
     early_given = evaluation.frontier(closed, early_wanted, jaxpr.invars)
 
     part = dataclasses.replace(program, origins=program.origins or (program,))
     early = tracing.extract(closed, early_given, early_wanted)
-    late = tracing.extract(closed, [*jaxpr.invars, *statistics], late_wanted)
+    late = tracing.extract(closed, [*jaxpr.invars, *residuals], late_wanted)
     return Split(
         early=dataclasses.replace(part, closed=early),
         late=dataclasses.replace(part, closed=late),

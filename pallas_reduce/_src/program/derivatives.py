@@ -49,7 +49,7 @@ class Linearized:
     """A JVP in two parts.
 
     Attributes:
-      forward: maps the operands to the results, then to per-row statistics.
+      forward: maps the operands to the results, then to the residuals that it saves.
       linear: maps the residuals, then the tangents, to the results' tangents.
       residuals: their indices among the operands and `forward`'s results.
       varies: which results have a tangent.
@@ -105,15 +105,16 @@ def is_fold(eqn: compat.Equation) -> bool:
     return eqn.primitive.name in ("fold", "reduce_sum", "cutoff", "largest")
 
 
-def _bytes(cut: list[Var]) -> int:
-    avals: list[compat.Aval] = [v.aval for v in cut]
+def _bytes(residuals: list[Var]) -> int:
+    """A row counts as longer than any number of scalars."""
+    avals: list[compat.Aval] = [v.aval for v in residuals]
     return sum(a.dtype.itemsize * (2**20 if is_row(a) else 1) for a in avals)
 
 
 def _forward_part(
     jvp: compat.Jaxpr, xs: list[Var], ys: list[compat.Atom], new: list[Var], coded: list[Var]
 ) -> compat.Jaxpr:
-    """Maps `xs` to `ys`, the `new` statistics, and the codes of those that are `coded`."""
+    """Maps `xs` to `ys`, the `new` residuals, and the codes of those that are `coded`."""
 
     def forward(*args: Any) -> list[Any]:
         values = evaluation.evaluate(jvp, dict(zip(xs, args, strict=True)), [*ys, *new])
@@ -126,20 +127,20 @@ def _forward_part(
 
 
 def _linear_part(
-    jvp: compat.Jaxpr, cut: list[Var], coded: list[Var], dxs: list[Var], dys: list[Var]
+    jvp: compat.Jaxpr, residuals: list[Var], coded: list[Var], dxs: list[Var], dys: list[Var]
 ) -> compat.Jaxpr:
-    """Maps the `cut`, the codes of its `coded` members, and `dxs`, to `dys`."""
+    """Maps the `residuals`, the codes of those that are `coded`, and `dxs`, to `dys`."""
 
     def linear(*args: Any) -> list[Any]:
-        codes = args[len(cut) :][: len(coded)]
-        tangents = args[len(cut) + len(coded) :]
-        given = dict(zip([*cut, *dxs], [*args[: len(cut)], *tangents], strict=True))
+        codes = args[len(residuals) :][: len(coded)]
+        tangents = args[len(residuals) + len(coded) :]
+        given = dict(zip([*residuals, *dxs], [*args[: len(residuals)], *tangents], strict=True))
         for v, code in zip(coded, codes, strict=True):
             given[v] = fillers.restored(given[v], code)
         return evaluation.evaluate(jvp, given, dys)
 
     codes = [v.aval.update(dtype=fillers.CODE, weak_type=False) for v in coded]
-    return tracing.trace(linear, [*(v.aval for v in cut), *codes, *(v.aval for v in dxs)])
+    return tracing.trace(linear, [*(v.aval for v in residuals), *codes, *(v.aval for v in dxs)])
 
 
 def _push(closed: compat.Jaxpr, has_tangent: Mask, xs: Values, dxs: Values) -> list[Any]:
@@ -220,8 +221,8 @@ def linearize(program: Program, has_tangent: Mask, reusable: Mask) -> Linearized
 
 
 @cached_on_program
-def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> Linearized:
-    """Like `linearize`, where the `unsteady` operands are computed again for the linear part.
+def linearize_in_chunks(program: Program, has_tangent: Mask, recomputed: Mask) -> Linearized:
+    """Like `linearize`, where the `recomputed` operands are computed again for the linear part.
 
     If the results are scalars, each fold of their gradients depends on the operands alone. The
     forward part saves those, so the transposed linear part can run on any chunk of the row.
@@ -231,7 +232,7 @@ def linearize_in_chunks(program: Program, has_tangent: Mask, unsteady: Mask) -> 
     has_rows = any(map(is_row, closed.out_avals))
     is_plain = is_complex or has_rows or _lacks_a_tangent(program, has_tangent)
     push = _push if is_plain else _push_by_gradients
-    return _split(program, push, has_tangent, (False,) * len(closed.out_avals), unsteady)
+    return _split(program, push, has_tangent, (False,) * len(closed.out_avals), recomputed)
 
 
 @cached_on_program
@@ -254,8 +255,14 @@ def _split(
     push: Callable[[compat.Jaxpr, Mask, Values, Values], list[Any]],
     has_tangent: Mask,
     reusable: Mask,
-    unsteady: Mask,
+    recomputed: Mask,
 ) -> Linearized:
+    """Traces the JVP with `push`, chooses its residuals, and splits it there.
+
+    Args:
+      reusable: the results that the linear part may be given.
+      recomputed: the operands that the linear part will compute again, perhaps with other bits.
+    """
     closed = program.closed
     arity = len(closed.in_avals)
     count = len(closed.out_avals)
@@ -279,12 +286,15 @@ def _split(
     scalars = [
         v for eqn in jvp.jaxpr.eqns for v in eqn.outvars if v in savable and not is_row(v.aval)
     ]
-    found_again = ties.found_again(jvp, dys, scalars, those_where(unsteady, xs))
-    statistics = [v for v in scalars if v not in found_again]
-    offers = [evaluation.variables(those_where(reusable, ys)), []]
-    cut = min((evaluation.frontier(jvp, dys, [*xs, *statistics, *o]) for o in offers), key=_bytes)
+    not_saved = ties.must_recompute(jvp, dys, scalars, those_where(recomputed, xs))
+    saved_scalars = [v for v in scalars if v not in not_saved]
+    # Softmax's backward pass is cheaper from its output, and a norm's from its input.
+    outputs = evaluation.variables(those_where(reusable, ys))
+    with_outputs = evaluation.frontier(jvp, dys, [*xs, *saved_scalars, *outputs])
+    from_inputs = evaluation.frontier(jvp, dys, [*xs, *saved_scalars])
+    residuals = min(with_outputs, from_inputs, key=_bytes)
     at_hand = [*xs, *(y if ok else None for y, ok in zip(ys, reusable, strict=True))]
-    new = [v for v in cut if v not in at_hand]
+    new = [v for v in residuals if v not in at_hand]
 
     whole = Program(program.name, jvp, program.length, tangents=len(dxs))
     part = dataclasses.replace(program, origins=(*program.origins, whole))
@@ -292,12 +302,12 @@ def _split(
     coded = [v for v in new if v in filled]
     with whole.precision():
         forward = _forward_part(jvp, xs, ys, new, coded)
-        linear = _linear_part(jvp, cut, coded, dxs, dys)
+        linear = _linear_part(jvp, residuals, coded, dxs, dys)
     known = [*at_hand, *new]
     return Linearized(
         forward=dataclasses.replace(part, closed=forward),
         linear=dataclasses.replace(part, name=f"{program.name}_jvp", closed=linear),
-        residuals=(*map(known.index, cut), *range(len(known), len(known) + len(coded))),
+        residuals=(*map(known.index, residuals), *range(len(known), len(known) + len(coded))),
         varies=tuple(interleave(inexact, moves, [False] * count)),
     )
 

@@ -1,7 +1,7 @@
 """Keeping the infinities that fill masked positions out of sight of `debug_nans` and checkify.
 
-A fully masked row has sound results, but its saved statistics may be infinite or NaN, and JAX's
-tools look at those too. So such a statistic is saved as a finite number and a code.
+A fully masked row has sound results, but its residuals may be infinite or NaN, and JAX's
+tools look at those too. So such a residual is saved as a finite number and a code.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ class Program:
 
     Attributes:
       tangents: for a whole JVP, how many of its last operands are tangents.
-      origins: the whole JVPs that this program was cut from, the first derivative's first.
+      origins: the whole JVPs that this program is a part of, from the first order up.
     """
 
     name: str
@@ -72,7 +72,8 @@ class Program:
             inputs = zip(graph.inputs, packing.inputs, strict=True)
             tangents = [x for x, part in inputs if count - self.tangents <= part.array < count]
             return dataclasses.replace(graph, strictness=strictness.strictness_of(graph, tangents))
-        # Among equals this takes the first, which the lower derivatives have taken too.
+        # All orders of derivative must choose one back end, so on a tie take the first
+        # derivative's graph.
         whole = max((origin.graph for origin in self.origins), key=lambda g: g.strictness)
         shares_backend = whole.strictness is Strictness.FUNCTIONS
         return dataclasses.replace(

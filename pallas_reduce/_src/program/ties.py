@@ -74,21 +74,24 @@ def _comparisons_with(
                 yield eqn.outvars[0]
 
 
-def found_again(
-    jvp: compat.Jaxpr, tangents: Sequence[Var], saved: Sequence[Var], unsteady: Sequence[Var]
+def must_recompute(
+    jvp: compat.Jaxpr, tangents: Sequence[Var], saved: Sequence[Var], recomputed: Sequence[Var]
 ) -> set[Var]:
-    """What comes from comparing a computed row with its own extreme, or another of its values.
+    """Returns the values that the backward pass must compute again, and not take as residuals.
+
+    The gradient of max tests `row == max`. If the backward pass rounds the row differently, a saved
+    max may equal no element. The same holds for any value of a row that is compared with that row.
 
     Args:
       tangents: the results of the linear part.
       saved: the scalars that it could be given.
-      unsteady: the operands that are themselves computed again. They are outside the promise of
+      recomputed: the operands that are themselves computed again. They are outside the promise of
         `ir/strictness.py`, so the comparisons that a user writes count too.
     """
     eqns = jvp.jaxpr.eqns
     rounded = (v for eqn in eqns if not _only_moves_bits(eqn) for v in eqn.outvars)
-    inexact = evaluation.downstream(jvp, [*rounded, *unsteady])
-    from_unsteady = evaluation.downstream(jvp, unsteady)
+    inexact = evaluation.downstream(jvp, [*rounded, *recomputed])
+    from_recomputed = evaluation.downstream(jvp, recomputed)
     rows = forms.rows_from(jvp, jvp.jaxpr.invars)
     producers = {v: eqn for eqn in eqns for v in eqn.outvars}
     extremes = []
@@ -96,7 +99,7 @@ def found_again(
         operands = evaluation.variables(eqn.invars)
         if eqn.params.get("for_ties") and inexact.intersection(operands):
             extremes.append(eqn.outvars[0])
-        elif from_unsteady.intersection(operands) and (members := _members(eqn, producers)):
+        elif from_recomputed.intersection(operands) and (members := _members(eqn, producers)):
             compared = list(_comparisons_with(jvp, members, rows))
             if set(compared).intersection(evaluation.frontier(jvp, tangents, [*saved, *compared])):
                 extremes += members

@@ -202,7 +202,8 @@ def _constant_rows(call: Call, shape: Shape, *, row_is_cut: bool) -> list[Array]
 
 def _with_entries_first(x: Array, space: Shape) -> Array:
     """A table gets a further dimension in front, and size 1 where its entries were."""
-    dims = [d for d, size in enumerate(space) if size == 1 != x.shape[d]]
+    # The experts' axis: the call has size 1 there.
+    dims = [d for d, size in enumerate(space) if size == 1 and x.shape[d] > 1]
     return jnp.swapaxes(x[None], 0, dims[0] + 1) if dims else x
 
 
