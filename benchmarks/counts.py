@@ -103,7 +103,7 @@ def of_kernel(kernel: GpuKernel, gpu: str = "h100") -> Counts:
     rows = kernel.vector if kernel.is_odd else 1 if problem.looped else 2
     sample = range(min(kernel.grid, kernel.pieces * rows, 16))
     ran = emulator.run(report.launch, buffers, sample)
-    # The first team of a loop may take one more step than the average.
+    # The first thread group of a loop may take one more step than the average.
     steps = kernel.bundles(problem.looped) / kernel.parts / kernel.steps
     scale = kernel.grid / len(sample) * steps
 

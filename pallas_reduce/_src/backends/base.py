@@ -116,7 +116,7 @@ class Backend:
       has_atomics: whether it can merge the pieces of a row with them.
       lacks: the structural operations that it does not have.
       has_parts: whether its kernels read and write parts of arrays. If not, XLA copies them.
-      adds_own_layers: whether its kernels add up partial sums too. If not, XLA does.
+      adds_partial_sums: whether its kernels add up partial sums too. If not, XLA does.
     """
 
     name: str
@@ -142,7 +142,7 @@ class Backend:
     has_atomics: bool = False
     lacks: frozenset[str] = frozenset()
     has_parts: bool = False
-    adds_own_layers: bool = False
+    adds_partial_sums: bool = False
 
 
 def not_exportable(target: Target) -> str | None:

@@ -8,8 +8,8 @@ from pallas_reduce._src.plan.plan import Buffer
 from pallas_reduce._src.plan.problem import Problem, with_ones
 
 
-def result_buffers(problem: Problem, layers: int, pieces: int) -> list[Buffer]:
-    """Summed results stay wide, and summed rows have `layers` of partial sums in front.
+def result_buffers(problem: Problem, partial_sums: int, pieces: int) -> list[Buffer]:
+    """Summed results stay wide, and summed rows have so many `partial_sums` in front.
 
     Scalars have `pieces` values along the row's last axis.
     """
@@ -19,7 +19,7 @@ def result_buffers(problem: Problem, layers: int, pieces: int) -> list[Buffer]:
         if result.part:
             shape = problem.stored_shape(result)
         elif result.is_row and summed:
-            shape = (layers, *with_ones(shape, problem.looped))
+            shape = (partial_sums, *with_ones(shape, problem.looped))
         elif pieces > 1:
             axis = problem.axes[-1]
             shape = (*shape[:axis], pieces, *shape[axis + 1 :])

@@ -25,13 +25,13 @@ class _Array:
     shape: Shape
 
 
-def _sum_of_layers(name: str, buffer: Buffer, result: Access) -> Problem:
-    """With one layer, this only rounds."""
+def _total_of(name: str, buffer: Buffer, result: Access) -> Problem:
+    """Adds up the partial sums in a buffer. If there is one, this only rounds it."""
     shape = (1,) * (len(buffer.shape) - len(result.shape)) + result.shape
     axes = tuple(d for d, size in enumerate(shape) if size != buffer.shape[d])
-    layers = nodes.placeholder(0, buffer.dtype, is_row=bool(axes))
-    total = monoids.fold(monoids.SUM, [layers])[0] if axes else layers
-    graph = Graph(f"{name}_sum", (layers,), (Output(total, result.dtype, is_row=False),))
+    partial_sums = nodes.placeholder(0, buffer.dtype, is_row=bool(axes))
+    total = monoids.fold(monoids.SUM, [partial_sums])[0] if axes else partial_sums
+    graph = Graph(f"{name}_sum", (partial_sums,), (Output(total, result.dtype, is_row=False),))
     return Problem.of(graph, buffer.shape, axes, [buffer.shape], [shape])
 
 
@@ -92,8 +92,8 @@ class _Planner:
         self.arrays += len(buffers)
         for i, (buffer, result) in enumerate(zip(buffers, problem.results, strict=True)):
             if problem.summed[i] and (buffer.size, buffer.dtype) != (result.size, result.dtype):
-                total = _sum_of_layers(problem.graph.name, buffer, result)
-                adder = backend if backend.adds_own_layers and total.axes else FALLBACK
+                total = _total_of(problem.graph.name, buffer, result)
+                adder = backend if backend.adds_partial_sums and total.axes else FALLBACK
                 (arrays[i],) = self.plan(adder, Request(total, None, role=Role.SUM), [arrays[i]])
         return arrays
 

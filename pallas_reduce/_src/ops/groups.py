@@ -43,7 +43,9 @@ def _scale_and_inverse(largest: Array, top: int, dtype: np.dtype) -> tuple[Array
     if dtype == FLOAT32:
         return scale, 1 / scale
     # Up to a power of two, whose inverse is exact. A finite scale is below 2**122.
-    power = jnp.minimum(_bits(scale) & (_EXPONENT | _FRACTION), _EXPONENT) + _FRACTION & _EXPONENT
+    magnitude = _bits(scale) & (_EXPONENT | _FRACTION)
+    magnitude = jnp.minimum(magnitude, _EXPONENT)  # NaN becomes infinity.
+    power = (magnitude + _FRACTION) & _EXPONENT  # Any fraction carries into the exponent.
     return _float(power), _float(jnp.maximum(_TWO_TO_THE_127 - power, 0))
 
 

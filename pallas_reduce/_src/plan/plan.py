@@ -19,7 +19,7 @@ class Role(enum.Enum):
     PARTIAL = "partial"  # Folds each piece of a split row to one state.
     MERGE = "merge"  # Folds a row of such states.
     FINISH = "finish"  # Computes a split row's row results. It has no folds.
-    SUM = "sum"  # Adds up the layers of a result that is summed over rows, and rounds it.
+    SUM = "sum"  # Adds up the partial sums of a result that is summed over rows, and rounds it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Kernel(Protocol):
 
     @property
     def buffers(self) -> list[Buffer]:
-        """One for each result. A summed result may still be wide, and have layers in front.
+        """One for each result. A summed one may be wide, and have an axis of partial sums first.
 
         The parts of one array have the same buffer, and the back end returns it for each of them.
         """

@@ -116,7 +116,7 @@ class KernelTest(parameterized.TestCase):
             if not kernel.problem.looped:
                 return kernel
             return dataclasses.replace(
-                kernel, parts=kernel.teams * (1 + (shape[0] > 9)), prefetch=2
+                kernel, parts=kernel.thread_groups * (1 + (shape[0] > 9)), prefetch=2
             )
 
         _, run = check_case(Case("layer_norm", shape, "bfloat16", axes), "ptx", adjust=few_parts)

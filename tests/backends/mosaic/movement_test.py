@@ -21,10 +21,10 @@ from tests.helpers import (
 )
 
 
-def one_team(kernel):
+def one_thread_group(kernel):
     """So that a few rows make a loop."""
     loops = kernel.problem.looped
-    return dataclasses.replace(kernel, parts=kernel.teams, prefetch=2) if loops else kernel
+    return dataclasses.replace(kernel, parts=kernel.thread_groups, prefetch=2) if loops else kernel
 
 
 class MovementTest(parameterized.TestCase):
@@ -36,7 +36,7 @@ class MovementTest(parameterized.TestCase):
     )
     def test_both_exchanges_give_the_same_bits(self, case):
         def adjust(exchange, kernel):
-            return dataclasses.replace(one_team(kernel), exchange=exchange)
+            return dataclasses.replace(one_thread_group(kernel), exchange=exchange)
 
         results = []
         for exchange in Exchange:

@@ -67,5 +67,5 @@ BACKEND = base.Backend(
     slow_problem=planner.why_slow,
     keeps_product=planner.keeps_product,
     has_parts=True,
-    adds_own_layers=True,  # XLA's order of summing would depend on the number of threads.
+    adds_partial_sums=True,  # XLA's order of summing would depend on the number of threads.
 )

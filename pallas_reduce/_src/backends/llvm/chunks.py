@@ -1,9 +1,10 @@
 """Dealing a CPU kernel's items out to chunks, which threads claim one at a time.
 
 A chunk is a box of items: each dimension is cut into runs, and a chunk takes one run of each. A
-summed result has a layer of partial sums for each box along the dimensions that it is summed over.
-Chunks that differ along its other dimensions write different parts of one layer. So a large result,
-such as the gradient of a position table, need not be held many times for threads to share the work.
+summed result has one partial sum, an array of its shape, for each box along the dimensions that it
+is summed over. Chunks that differ along its other dimensions write different parts of one partial
+sum. So a large result, such as the gradient of a position table, need not be held many times for
+threads to share the work.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ import math
 from pallas_reduce._src.plan.problem import Problem, Shape, cdiv
 
 _MOST_CHUNKS = 256
-# A layer should hold enough terms to stay a small share of the traffic, and few enough to bound
-# the rounding error.
+# A partial sum should hold enough terms to stay a small share of the traffic, and few enough to
+# bound the rounding error.
 _FEWEST_TERMS = 16
 _MOST_TERMS = 256
-# More layers than this are made only for accuracy, not for threads.
-_MOST_LAYERS = 64
+# More partial sums than this are made only for accuracy, not for threads.
+_MOST_PARTIAL_SUMS = 64
 # Below this many items a run, runs differ too much in length to keep threads equally busy.
 _EVEN_RUN = 4
 
@@ -38,11 +39,11 @@ class Chunks:
     counts: Shape
     runs: Shape
 
-    def layers(self, result: Shape) -> int:
+    def partial_sums(self, result: Shape) -> int:
         return math.prod(runs for runs, size in zip(self.runs, result, strict=True) if size == 1)
 
     def additions(self, summed: tuple[int, ...], lanes: int) -> int:
-        """How many terms are added, one after another, to each value of a layer."""
+        """How many terms are added, one after another, to each value of a partial sum."""
         terms = math.prod(cdiv(self.counts[d], self.runs[d]) * self.item[d] for d in summed)
         return cdiv(terms, lanes) if len(self.item) - 1 in summed else terms
 
@@ -64,19 +65,19 @@ def deal(problem: Problem, item: Shape, lanes: int, elements: int) -> Chunks:
     sums = [(y.shape, summed) for y, summed in results if summed]
     largest = max((x.shape for x in (*problem.operands, *problem.results)), key=math.prod)
 
-    def layered_along(d: int) -> list[tuple[Shape, tuple[int, ...]]]:
+    def sums_cut_along(d: int) -> list[tuple[Shape, tuple[int, ...]]]:
         return [(shape, summed) for shape, summed in sums if shape[d] == 1]
 
     def cost_of_cutting(d: int) -> tuple[int, bool, bool]:
-        """Layers cost most, and then reading the largest operand again in another chunk."""
-        layer = max((math.prod(shape) for shape, _ in layered_along(d)), default=0)
-        return layer, largest[d] == 1, item[d] > 1
+        """Partial sums cost most, and then reading the largest operand again in another chunk."""
+        partial_size = max((math.prod(shape) for shape, _ in sums_cut_along(d)), default=0)
+        return partial_size, largest[d] == 1, item[d] > 1
 
-    def most_runs(d: int, most_layers: int) -> int:
+    def most_runs(d: int, most_sums: int) -> int:
         limits = [counts[d]]
-        for shape, _ in layered_along(d):
-            layers = min(problem.size // math.prod(shape) // _FEWEST_TERMS, most_layers)
-            limits.append(layers * chunks.runs[d] // chunks.layers(shape))
+        for shape, _ in sums_cut_along(d):
+            count = min(problem.size // math.prod(shape) // _FEWEST_TERMS, most_sums)
+            limits.append(count * chunks.runs[d] // chunks.partial_sums(shape))
         return min(limits)
 
     order = sorted((d for d, count in enumerate(counts) if count > 1), key=cost_of_cutting)
@@ -89,5 +90,5 @@ def deal(problem: Problem, item: Shape, lanes: int, elements: int) -> Chunks:
         wanted = cdiv(total, math.prod(chunks.runs) // chunks.runs[d])
         if 1 < wanted < counts[d] < _EVEN_RUN * wanted and d != order[-1]:
             wanted = counts[d]
-        chunks = chunks.with_runs(d, min(wanted, most_runs(d, _MOST_LAYERS)))
+        chunks = chunks.with_runs(d, min(wanted, most_runs(d, _MOST_PARTIAL_SUMS)))
     return chunks

@@ -18,7 +18,7 @@ class Host:
 
     Attributes:
       l3_bytes: 0 if it is not known.
-      gains_by_bypass: whether stores that go past the caches are known to be faster. Only AMD's
+      gains_by_non_temporal: whether non-temporal stores are known to be faster. Only AMD's
         processors have been measured.
     """
 
@@ -27,7 +27,7 @@ class Host:
     l2_bytes: int = 512 * KIB
     rounds_to_bfloat16: bool = False
     l3_bytes: int = 0
-    gains_by_bypass: bool = False
+    gains_by_non_temporal: bool = False
 
     @property
     def has_avx512(self) -> bool:
@@ -56,7 +56,7 @@ def described(features: str, caches: pathlib.Path = _CACHES) -> Host:
     return Host(
         width,
         rounds_to_bfloat16="+avx512bf16" in has,
-        gains_by_bypass="+sse4a" in has,  # Only AMD's have it.
+        gains_by_non_temporal="+sse4a" in has,  # Only AMD's have it.
         **_cache_sizes(caches),
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from pallas_reduce._src.backends.llvm import bypass
+from pallas_reduce._src.backends.llvm import non_temporal
 from pallas_reduce._src.backends.llvm.chunks import Chunks
 from pallas_reduce._src.backends.llvm.host import LINE_BYTES, Host
 from pallas_reduce._src.backends.llvm.schedules import (
@@ -94,7 +94,7 @@ class CpuKernel:
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
-        """Of each operand and result. A summed result has several layers of its shape."""
+        """Of each operand and result. A summed result has several partial sums of its shape."""
         results = [y.shape for y in self.problem.results]
         if self.per_piece:
             results = [(*s[: self.axis], self.pieces, *s[self.axis + 1 :]) for s in results]
@@ -108,7 +108,7 @@ class CpuKernel:
 
     @functools.cached_property
     def compensated(self) -> list[bool]:
-        """For each result, whether each layer is followed by a layer of its rounding errors."""
+        """For each result, whether each partial sum is followed by its rounding errors."""
         results = zip(self.problem.results, self.problem.summed, strict=True)
         return [
             dtypes.is_float(y.dtype) and self.boxes.is_too_long(summed, self.lanes)
@@ -123,8 +123,8 @@ class CpuKernel:
             shape = problem.stored_shape(y)
             dtype = y.dtype
             if problem.summed[j]:
-                layers = self.boxes.layers(shape) * (2 if self.compensated[j] else 1)
-                buffers.append(Buffer((layers, *shape), dtypes.widen(dtype)))
+                partial_sums = self.boxes.partial_sums(shape) * (2 if self.compensated[j] else 1)
+                buffers.append(Buffer((partial_sums, *shape), dtypes.widen(dtype)))
             else:
                 buffers.append(Buffer(shape, dtype))
         return buffers
@@ -134,18 +134,20 @@ class CpuKernel:
         """The first result in each array that the call returns."""
         return list(dict.fromkeys(self.problem.owners))
 
-    def without_bypasses(self) -> CpuKernel:
-        return dataclasses.replace(self, host=dataclasses.replace(self.host, gains_by_bypass=False))
+    def with_ordinary_stores(self) -> CpuKernel:
+        return dataclasses.replace(
+            self, host=dataclasses.replace(self.host, gains_by_non_temporal=False)
+        )
 
     @functools.cached_property
-    def bypasses(self) -> list[int]:
-        """For each result, the bytes of a store that goes past the caches, or 0 if it stays."""
+    def non_temporal_bytes(self) -> list[int]:
+        """For each result, the bytes of one non-temporal store, or 0 for ordinary stores."""
         last = len(self.problem.shape) - 1
         runs = [self.lanes, self.cuts.get(last, 0)]
         if isinstance(self.schedule, RowPerLane):
             runs.append(self.schedule.rows)
         return [
-            bypass.store_bytes(self.problem, self.host, j, runs)
+            non_temporal.store_bytes(self.problem, self.host, j, runs)
             for j in range(len(self.problem.results))
         ]
 
@@ -289,5 +291,5 @@ class CpuKernel:
         for i, x in enumerate(self.accesses):
             for d in self.outer:
                 sizes["stride", i, d] = self.problem.strides_of(x)[d]
-            sizes["layer", i] = x.size
+            sizes["size", i] = x.size
         return sizes

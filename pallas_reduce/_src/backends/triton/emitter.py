@@ -178,11 +178,14 @@ class _Program:
         zeros = [jnp.zeros(self.shape, self.results[i][1].dtype) for i in problem.summed_rows]
         sums = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(count, parts * kernel.rows)), step, zeros)
         positions = self._positions(0)
-        layer = with_ones(problem.shape, problem.looped)
-        offsets = self._offsets(layer, fixed | _digits(positions, problem.axes, problem.shape))
+        sum_shape = with_ones(problem.shape, problem.looped)
+        offsets = self._offsets(sum_shape, fixed | _digits(positions, problem.axes, problem.shape))
         for i, total in zip(problem.summed_rows, sums, strict=True):
             self._store(
-                i, offsets + part * math.prod(layer), total.sum(0)[None], positions < problem.length
+                i,
+                offsets + part * math.prod(sum_shape),
+                total.sum(0)[None],
+                positions < problem.length,
             )
 
 

@@ -109,7 +109,7 @@ class _Chunk:
         is_streamed = access.shape == kernel.problem.shape and part.step == 1
         return View(self.bases[i], start, inner, dtype, is_streamed=is_streamed, part=part)
 
-    def _layered_dimensions(self, j: int) -> list[int]:
+    def _dimensions_of_partial_sums(self, j: int) -> list[int]:
         shape = self.kernel.problem.results[j].shape
         return [d for d in self.kernel.counted if shape[d] == 1]
 
@@ -119,13 +119,13 @@ class _Chunk:
         i = len(self.kernel.problem.operands) + j
         view = self._view(i, kernel.buffers[j].dtype, at)
         if not kernel.problem.summed[j]:
-            return dataclasses.replace(view, bypass=kernel.bypasses[j])
-        layer = INDEX(0)
-        for d in self._layered_dimensions(j):
-            layer = b.plus(self.run[d], layer, self.sizes["runs", d])
-        size = b.mul(self.sizes["layer", i], INDEX(view.dtype.itemsize))
+            return dataclasses.replace(view, non_temporal=kernel.non_temporal_bytes[j])
+        partial = INDEX(0)
+        for d in self._dimensions_of_partial_sums(j):
+            partial = b.plus(self.run[d], partial, self.sizes["runs", d])
+        size = b.mul(self.sizes["size", i], INDEX(view.dtype.itemsize))
         is_compensated = kernel.compensated[j]
-        base = b.at(view.base, b.mul(b.mul(layer, size), INDEX(2 if is_compensated else 1)))
+        base = b.at(view.base, b.mul(b.mul(partial, size), INDEX(2 if is_compensated else 1)))
         errors = b.at(base, size) if is_compensated else None
         return dataclasses.replace(view, base=base, is_summed=True, errors=errors)
 
@@ -159,7 +159,7 @@ class _Chunk:
         )
         for x in problem.graph.lookups:
             table, number = x.args
-            size = self.sizes["layer", problem.graph.inputs.index(table)]
+            size = self.sizes["size", problem.graph.inputs.index(table)]
             view = dataclasses.replace(item.operands[table], entry_size=size)
             if not tables.is_along_row(x):
                 view = item.at_entry(view, item.evaluate([number], {}, {}, 1)[0])
@@ -185,8 +185,8 @@ class _Chunk:
     def _clear_sums(self, item: Item, within: Coordinates) -> None:
         b = self.b
         for j, view in enumerate(item.results):
-            if view.is_summed:  # The first item to reach a part of a layer clears it.
-                dims = self._layered_dimensions(j)
+            if view.is_summed:  # The first item to reach a part of a partial sum clears it.
+                dims = self._dimensions_of_partial_sums(j)
                 with b.if_then(_all(b, (b.icmp_signed("==", within[d], INDEX(0)) for d in dims))):
                     item.clear(view)
 
@@ -304,7 +304,7 @@ def define_chunk(module: ir.Module, kernel: CpuKernel, name: str = "chunk") -> i
     }
     bases[-1] = b.at(bases[-1], b.mul(worker, INDEX(kernel.scratch_bytes)))
     _Chunk(kernel, b, sizes, bases, chunk).emit()
-    if any(kernel.bypasses):  # Other threads see such stores only after a fence.
+    if any(kernel.non_temporal_bytes):  # Other threads see such stores only after a fence.
         b.external("llvm.x86.sse.sfence", ir.VoidType(), [])
     b.ret_void()
     return function

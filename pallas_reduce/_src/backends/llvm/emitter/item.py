@@ -45,7 +45,7 @@ class View:
     is_streamed: bool = False  # Whether it has the full size, and so is not in the cache.
     is_private: bool = False  # Whether it is scratch memory, where lanes may lie in any order.
     part: Part = _WHOLE
-    bypass: int = 0  # The size of its stores, if they go past the caches.
+    non_temporal: int = 0  # The size of its stores, if they are non-temporal.
     entry_size: Value | None = None  # For a table, the elements of one entry.
 
 
@@ -135,7 +135,7 @@ class Item:
             x = b.shuffle(x, np.argsort(paired(width)).tolist()) if is_paired else x
             return self._add_to(view, offset, x)
         write = b.write_paired if is_paired else b.write
-        return write(x, view.base, offset, view.dtype, bypass=view.bypass)
+        return write(x, view.base, offset, view.dtype, non_temporal=view.non_temporal)
 
     def _store_groups(self, view: View, at: Coordinates, x: Value) -> None:
         """One value of each group. The vectors of a longer group all store the same."""

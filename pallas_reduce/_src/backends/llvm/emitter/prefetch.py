@@ -43,7 +43,7 @@ def ahead_of(item: Item, sweep: int, at: Coordinates, width: int) -> None:
     progress = b.plus(sweep * values // sweeps, item.place, cdiv(item.size, sweeps) - item.size)
     progress = b.add(progress, b.udiv(item.offset(INDEX(0), dense, at), INDEX(sweeps)))
     leads = [(x, operand_lead) for x in item.operands.values()]
-    for view, lead in [*leads, *((y, 0) for y in item.results if not y.bypass)]:
+    for view, lead in [*leads, *((y, 0) for y in item.results if not y.non_temporal)]:
         is_dense = all(view.strides[d] == dense[d] for d in dense if item.extents[d] > 1)
         if not (view.is_streamed and is_dense) or dtypes.bits(view.dtype) < 8:
             continue

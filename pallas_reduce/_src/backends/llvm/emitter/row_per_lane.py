@@ -69,11 +69,11 @@ class _Rows:
 
     def _store(self, view: View, stored: Sequence[Value]) -> None:
         b = self.b
-        if not view.bypass:
+        if not view.non_temporal:
             prefetch.ahead_of_run(b, view, len(stored) * self.rows)
         for i, x in enumerate(stored):
             offset = b.plus(view.start, i * self.rows)
-            b.write(x, view.base, offset, view.dtype, bypass=view.bypass)
+            b.write(x, view.base, offset, view.dtype, non_temporal=view.non_temporal)
 
     def write(self) -> None:
         item = self.item

@@ -246,16 +246,16 @@ class Builder(ir.IRBuilder):
         stored = self.load(self.at(base, offset, dtype.itemsize), typ=kind, align=1)
         return self._from_memory(stored, dtype)
 
-    def _put(self, stored: Value, address: Value, bypass: int) -> None:
-        store = self.store(stored, address, align=bypass or 1)
-        if bypass:
+    def _put(self, stored: Value, address: Value, non_temporal: int) -> None:
+        store = self.store(stored, address, align=non_temporal or 1)
+        if non_temporal:
             store.set_metadata("nontemporal", self.module.add_metadata([WORD(1)]))
 
     def write(
-        self, x: Value, base: Value, offset: Value | int, dtype: np.dtype, *, bypass: int = 0
+        self, x: Value, base: Value, offset: Value | int, dtype: np.dtype, *, non_temporal: int = 0
     ) -> None:
-        """With `bypass`, the address is a multiple of it, and the values go past the caches."""
-        self._put(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), bypass)
+        """If `non_temporal` is not 0, the store goes past the caches, and is aligned to it."""
+        self._put(self._to_memory(x, dtype), self.at(base, offset, dtype.itemsize), non_temporal)
 
     def read_paired(self, base: Value, offset: Value, dtype: np.dtype, width: int) -> Value:
         """Like `read`, in `paired` order. bfloat16 then needs no shuffle to widen or narrow."""
@@ -267,13 +267,13 @@ class Builder(ir.IRBuilder):
         return self._as("bitcast", self.shuffle(even, range(width), odd), FLOAT32)
 
     def write_paired(
-        self, x: Value, base: Value, offset: Value, dtype: np.dtype, *, bypass: int = 0
+        self, x: Value, base: Value, offset: Value, dtype: np.dtype, *, non_temporal: int = 0
     ) -> None:
         if dtype == BFLOAT16:
-            self._put(self._bfloat16_of_paired(x), self.at(base, offset, 2), bypass)
+            self._put(self._bfloat16_of_paired(x), self.at(base, offset, 2), non_temporal)
             return
         in_order = self.shuffle(x, np.argsort(paired(x.type.count)).tolist())
-        self.write(in_order, base, offset, dtype, bypass=bypass)
+        self.write(in_order, base, offset, dtype, non_temporal=non_temporal)
 
     def prefetch(self, address: Value) -> None:
         """Asks for a line to be brought into the L2 cache. No address can make this fault."""

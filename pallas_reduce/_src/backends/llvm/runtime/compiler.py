@@ -20,7 +20,8 @@ from pallas_reduce._src.backends.llvm.runtime import handler, packing, residency
 
 _serial = itertools.count()
 # The functions that hold a kernel's loops.
-_CHUNKS = _ORDINARY, _BYPASSING = "chunk", "bypassing_chunk"
+# Saved executables hold code with these names.
+_CHUNKS = _ORDINARY, _NON_TEMPORAL = "chunk", "bypassing_chunk"
 
 
 def description() -> tuple[str, ...]:
@@ -53,13 +54,13 @@ def target_machine(
 
 def build(kernel: CpuKernel) -> ir.Module:
     module = ir.Module()
-    ordinary = define_chunk(module, kernel.without_bypasses(), _ORDINARY)
+    ordinary = define_chunk(module, kernel.with_ordinary_stores(), _ORDINARY)
 
     def choose(b: Builder, buffers: Sequence[Value]) -> Value:
-        if not any(kernel.bypasses):
+        if not any(kernel.non_temporal_bytes):
             return ordinary
-        bypassing = define_chunk(module, kernel, _BYPASSING)
-        return b.select(residency.may_bypass(b, kernel, buffers), bypassing, ordinary)
+        non_temporal = define_chunk(module, kernel, _NON_TEMPORAL)
+        return b.select(residency.suits_non_temporal(b, kernel, buffers), non_temporal, ordinary)
 
     # Beside the kernel's own arrays, there are the sizes and the scratch memory.
     handler.define_handler(

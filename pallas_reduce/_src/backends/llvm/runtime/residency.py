@@ -1,6 +1,6 @@
-"""Whether a call's results may bypass the caches, which only their addresses can tell.
+"""Whether a call's results may get non-temporal stores, which only their addresses can tell.
 
-Linux clears a fresh page at its first touch, and that leaves it in the cache, where a bypassing
+Linux clears a fresh page at its first touch, and that leaves it in the cache, where a non-temporal
 store is slower than an ordinary one. By default, glibc gives every large buffer fresh pages.
 """
 
@@ -30,15 +30,15 @@ def _is_resident(b: Builder, address: Value) -> Value:
     return b.trunc(b.load(answer, typ=BYTE), ir.IntType(1))
 
 
-def may_bypass(b: Builder, kernel: CpuKernel, buffers: Sequence[Value]) -> Value:
+def suits_non_temporal(b: Builder, kernel: CpuKernel, buffers: Sequence[Value]) -> Value:
     """Whether each such result starts at a line, and has been in use. `buffers` are the call's."""
     operands = len(kernel.problem.operands)
     names = list(kernel.sizes(0))
     verdict = ir.IntType(1)(1)
     for j, buffer in zip(kernel.written, buffers[1 + operands :], strict=False):
-        if kernel.bypasses[j]:
+        if kernel.non_temporal_bytes[j]:
             start = b.ptrtoint(buffer, INDEX)
-            entry = b.at(buffers[0], names.index(("layer", operands + j)), 8)
+            entry = b.at(buffers[0], names.index(("size", operands + j)), 8)
             half = b.udiv(b.load(entry, typ=INDEX, align=4), INDEX(2))
             # An allocator may have touched either end.
             middle = b.plus(start, half, kernel.buffers[j].dtype.itemsize)

@@ -35,9 +35,9 @@ class Mode(enum.Enum):
 class GlobalArray:
     """An array as one thread sees it.
 
-    `shape` has the problem's rank. If `layer` is given, the array holds several layers of that
-    shape, `layer_stride` elements apart, and the thread uses that one. If `packed` is given, the
-    thread uses that part of the array.
+    `shape` has the problem's rank. If `partial` is given, the array holds several partial results
+    of that shape, `partial_stride` elements apart, and the thread uses that one. If `packed` is
+    given, the thread uses that part of the array.
     """
 
     def __init__(
@@ -48,8 +48,8 @@ class GlobalArray:
         dtype: np.dtype,
         *,
         is_row: bool,
-        layer: Value | None = None,
-        layer_stride: int = 0,
+        partial: Value | None = None,
+        partial_stride: int = 0,
         packed: Access | None = None,
     ) -> None:
         kernel = thread.kernel
@@ -60,8 +60,8 @@ class GlobalArray:
         self.bits = dtypes.bits(dtype)
         self.strides = problem.strides_of(packed) if packed else strides(shape)
         self.step = packed.part.step if packed and packed.part else 1
-        self.layer_stride = layer_stride
-        self.start = thread.index(0) if layer is None else layer * layer_stride
+        self.partial_stride = partial_stride
+        self.start = thread.index(0) if partial is None else partial * partial_stride
         if packed:
             self.start += problem.start_of(packed)
         self.extent = 1 + sum((size - 1) * d for size, d in zip(shape, self.strides, strict=True))
@@ -87,10 +87,10 @@ class GlobalArray:
         """The element after the last one that may be read."""
         return self.start + self.extent
 
-    def in_layer(self, later: Value) -> GlobalArray:
-        """The same array, so many layers further on."""
+    def in_partial(self, later: Value) -> GlobalArray:
+        """The same array, so many partial results further on."""
         other = copy.copy(self)
-        other.start = self.start + later * self.layer_stride
+        other.start = self.start + later * self.partial_stride
         return other
 
     def at_entry(self, number: Value, size: int) -> GlobalArray:

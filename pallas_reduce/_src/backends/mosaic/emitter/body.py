@@ -74,22 +74,28 @@ class _Body:
         thread = self.thread
         buffer = self.kernel.stored_buffers[i]
         shape = buffer.shape
-        layer = None
+        partial = None
         stride = 0
         if i in self.problem.summed_rows:
             stride = math.prod(shape[1:]) if shape[0] > 1 else 0
             shape = shape[1:]
-            layer = thread.part // kernel.teams_per_partial
+            partial = thread.part // kernel.thread_groups_per_partial
             if i in kernel.row_sums:
-                layer *= kernel.row_sums[i].layers
+                partial *= kernel.row_sums[i].partial_sums
         elif kernel.finish is Finish.STORE_PER_PIECE:
-            layer = thread.piece
+            partial = thread.piece
             stride = strides(shape)[self.problem.axes[-1]]
         y = self.problem.results[i]
         if y.part:
             return GlobalArray(thread, address, y.shape, y.dtype, is_row=y.is_row, packed=y)
         return GlobalArray(
-            thread, address, shape, buffer.dtype, is_row=y.is_row, layer=layer, layer_stride=stride
+            thread,
+            address,
+            shape,
+            buffer.dtype,
+            is_row=y.is_row,
+            partial=partial,
+            partial_stride=stride,
         )
 
     def emit(self) -> None:
@@ -185,15 +191,15 @@ class _Body:
             return list(sums.values())
 
         if self.graph.largest_group > self.kernel.vector and self.kernel.threads < WARP:
-            # Groups are folded by shuffles, which all teams of a warp must reach together.
+            # Groups are folded by shuffles, which all thread groups of a warp must reach together.
             after = write(rows.exist)
             return [values.select(rows.exist, *pair) for pair in zip(after, before, strict=True)]
-        # Teams with no row skip the stores. That cannot deadlock: no barrier follows, and only
-        # whole warps shuffle here.
+        # Thread groups with no row skip the stores. That cannot deadlock: no barrier follows, and
+        # only whole warps shuffle here.
         return values.update_if(rows.exist, lambda: write(values.TRUE), before)
 
     def _reduce(self, step: _Step, stage: Sequence[Node], turn: Value) -> None:
-        """Adds a stage's states to the step's scalars. `turn` counts the team's exchanges."""
+        """Adds a stage's states to the step's scalars. `turn` counts the exchanges so far."""
         states = self._states(step, stage)
         if turn.equals(0):  # As late as it can be, so that the other blocks have long arrived.
             exchange.meet(self.thread)
@@ -282,7 +288,7 @@ class _Body:
         env = dict(step.scalars[row])
         ((position,),) = evaluate.evaluate([pick.position], env)
         position = values.bitcast(position, np.dtype(f"u{position.dtype.itemsize}"))
-        loads = step.rows.exist & thread.leads_team & values.apply("eq", thread.piece, 0)
+        loads = step.rows.exist & thread.leads_thread_group & values.apply("eq", thread.piece, 0)
         loads &= position < self.problem.length
         for x in nodes.walk([pick.value], env):
             if x.is_row and x in self.operands:
@@ -361,7 +367,7 @@ class _Body:
     def _write_scalars(self, step: _Step) -> None:
         """Work that only scalar results need stays on the one thread that stores them."""
         thread = self.thread
-        writes = self.thread.leads_team
+        writes = self.thread.leads_thread_group
         which = [i for i, output in enumerate(self.graph.outputs) if not output.is_row]
         if not which:
             return

@@ -104,7 +104,7 @@ def _send_and_wait(
 def all_reduce(
     thread: Thread, memory: Address, turn: Value, stage: Sequence[Node], states: list[State]
 ) -> list[State]:
-    """Gives every thread of the team the joint state of each row of its bundle.
+    """Gives every thread of the thread group the joint state of each row of its bundle.
 
     `turn` counts the calls, which use the halves of the buffer in turn. A thread can then only
     overwrite a slot after a barrier that all its readers have passed.
@@ -161,22 +161,22 @@ def _add_in_shared_memory(
     return totals
 
 
-def add_across_teams(thread: Thread, scratch: Address, sums: list[Value]) -> list[Value]:
-    """Adds up the accumulators of a block's teams, in a fixed order, for the first team."""
+def add_across_thread_groups(thread: Thread, scratch: Address, sums: list[Value]) -> list[Value]:
+    """Adds up the accumulators of a block's thread groups, in a fixed order, for the first one."""
     kernel = thread.kernel
-    team = kernel.inner * kernel.threads
-    for mask in _masks(1, kernel.inner) + _masks(team, max(WARP // team, 1)):
+    threads = kernel.inner * kernel.threads
+    for mask in _masks(1, kernel.inner) + _masks(threads, max(WARP // threads, 1)):
         sums = [x + words.butterfly(x, mask) for x in sums]
-    group = max(team, WARP)
-    if kernel.block_threads == group:
+    stride = max(threads, WARP)
+    if kernel.block_threads == stride:
         return sums
-    first = thread.number % group
-    sources = [first + start for start in range(0, kernel.block_threads, group)]
+    first = thread.number % stride
+    sources = [first + start for start in range(0, kernel.block_threads, stride)]
     return _add_in_shared_memory(thread, scratch, sums, sources, values.TRUE)
 
 
 def add_neighbours(thread: Thread, x: Value, lanes: int) -> Value:
-    """The sum over each aligned run of `lanes` threads of a team."""
+    """The sum over each aligned run of `lanes` threads of a thread group."""
     for mask in _masks(thread.kernel.inner, lanes):
         x += words.butterfly(x, mask)
     return x
@@ -185,7 +185,7 @@ def add_neighbours(thread: Thread, x: Value, lanes: int) -> Value:
 def add_periodically(
     thread: Thread, scratch: Address, sums: list[Value], period: int
 ) -> list[Value]:
-    """Gives each of a team's first `period` threads in a block the sum of every `period`-th."""
+    """Gives a thread group's first `period` threads in a block the sums of every `period`-th."""
     kernel = thread.kernel
     place = thread.in_block % kernel.lanes
     distance = period

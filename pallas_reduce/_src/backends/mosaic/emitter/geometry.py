@@ -15,7 +15,7 @@ from pallas_reduce._src.plan.problem import cdiv
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """A team's bundle: its first row along each kept dimension, and whether it exists.
+    """A thread group's bundle: its first row along each kept dimension, and whether it exists.
 
     Where a dimension ends inside a bundle, that is moved back. Its first rows are then `repeated`.
     """
@@ -25,7 +25,7 @@ class Rows:
     repeated: dict[int, Value] = dataclasses.field(default_factory=dict)
 
     def owns(self, row: tuple[int, ...]) -> Value:
-        """Whether it is for this team to store a row of its bundle."""
+        """Whether it is for this thread group to store a row of its bundle."""
         tests = (count < row[d] + 1 for d, count in self.repeated.items())
         return functools.reduce(operator.and_, tests, self.exist)
 
@@ -71,7 +71,7 @@ def below(x: Value, limit: int, most: int) -> Value:
 
 
 class Thread:
-    """A thread's place in its team, and its team's place in the grid."""
+    """A thread's place in its thread group, and its thread group's place in the grid."""
 
     def __init__(self, kernel: GpuKernel) -> None:
         self.kernel = kernel
@@ -100,18 +100,18 @@ class Thread:
         self.warp = (self.rank * kernel.threads + lead // kernel.inner % kernel.threads) // WARP
         self.piece = self.index(block // kernel.cluster % kernel.pieces)
 
-        group = self.index(block // (kernel.cluster * kernel.pieces))
-        busy = kernel.teams - kernel.idle
-        team = group * busy + self.index(self.outer * kernel.inner + self.inner)
+        cluster_number = self.index(block // (kernel.cluster * kernel.pieces))
+        busy = kernel.thread_groups - kernel.idle
+        thread_group = cluster_number * busy + self.index(self.outer * kernel.inner + self.inner)
         fixed = kernel.bundles(kernel.fixed)
         if kernel.parts_are_neighbours:
-            self.part = team % kernel.parts
-            self.fixed = team // kernel.parts
+            self.part = thread_group % kernel.parts
+            self.fixed = thread_group // kernel.parts
         else:
-            self.part = team // fixed if kernel.parts > 1 else self.index(0)
-            self.fixed = team % fixed if kernel.parts > 1 else team
+            self.part = thread_group // fixed if kernel.parts > 1 else self.index(0)
+            self.fixed = thread_group % fixed if kernel.parts > 1 else thread_group
         launched = kernel.grid // kernel.pieces * busy
-        self.has_work = below(team, kernel.parts * fixed, launched - 1)
+        self.has_work = below(thread_group, kernel.parts * fixed, launched - 1)
         if kernel.idle:
             self.has_work &= self.outer < busy
 
@@ -134,7 +134,7 @@ class Thread:
         return coordinates
 
     def rows(self, step: Value | int, ahead: int = 0) -> Rows:
-        """The bundle of a step of the team's loop, or of a step that comes `ahead` steps later."""
+        """The bundle of a step of the thread group's loop, or of the one `ahead` steps later."""
         kernel = self.kernel
         looped = self.kernel.problem.looped
         at = self.part + (self.index(step) + ahead) * kernel.parts
@@ -172,12 +172,12 @@ class Thread:
 
     def _layout(self, count: int) -> tuple[Value, int, int]:
         """This thread's first vector in a tile, the step to its next, and the largest first."""
-        team = self.kernel.threads * self.kernel.cluster
+        threads = self.kernel.threads * self.kernel.cluster
         if not self.kernel.is_odd:
-            return self.index(self.position), team, team - 1
+            return self.index(self.position), threads, threads - 1
         # Realigning takes from the next lane, so each warp holds one unbroken stretch.
         first = self.warp * (WARP * count) + self.lane
-        return self.index(first), WARP, (team - WARP) * count + WARP - 1
+        return self.index(first), WARP, (threads - WARP) * count + WARP - 1
 
     def plain_tile(self, span: Span, number: Value) -> Tile:
         count = self.kernel.unroll
@@ -246,5 +246,5 @@ class Thread:
         return values.apply("eq", self.number, 0)
 
     @property
-    def leads_team(self) -> Value:
+    def leads_thread_group(self) -> Value:
         return values.apply("eq", self.position, 0)

@@ -69,8 +69,8 @@ class Accumulators:
         """Every thread of the block must get here, since they exchange their sums."""
         thread = self.thread
         writes = thread.has_work
-        if self.kernel.teams_per_partial > 1:
-            totals = exchange.add_across_teams(thread, scratch, list(sums.values()))
+        if self.kernel.thread_groups_per_partial > 1:
+            totals = exchange.add_across_thread_groups(thread, scratch, list(sums.values()))
             sums = dict(zip(sums, totals, strict=True))
             writes &= values.apply("eq", thread.outer | thread.inner, 0)
         rows = Rows(thread.rows(0).coordinates, writes)
@@ -93,9 +93,11 @@ class Accumulators:
         is_first = values.apply("eq", thread.in_block % how.lanes, 0)
         for u, place in enumerate(tile.places):
             total = exchange.add_neighbours(thread, cells[0, u, 0], how.lanes)
-            layer = place.number // how.lanes % how.layers
+            partial = place.number // how.lanes % how.partial_sums
             mine = VectorPlace(place.base, place.offset, place.inside & is_first)
-            self.results[i].in_layer(layer).store(rows, Tile([mine], tile.slot), {(0, 0, 0): total})
+            self.results[i].in_partial(partial).store(
+                rows, Tile([mine], tile.slot), {(0, 0, 0): total}
+            )
 
     def _store_periodic(
         self, sums: Sums, i: int, how: PeriodicSum, rows: Rows, scratch: Address
@@ -109,7 +111,7 @@ class Accumulators:
             totals = exchange.add_periodically(thread, scratch, list(cells.values()), how.period)
             offset = turn * kernel.threads * kernel.cluster
             mine = VectorPlace(first, offset, thread.in_block < how.period)
-            array = self.results[i].in_layer(block * how.cycle + turn)
+            array = self.results[i].in_partial(block * how.cycle + turn)
             tile = Tile([mine], thread.origin.slot)
             array.store(rows, tile, dict(zip(cells, totals, strict=True)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from pallas_reduce._src.backends.base import Request, Split, TooLargeError
-from pallas_reduce._src.backends.mosaic.planner import teams
+from pallas_reduce._src.backends.mosaic.planner import thread_groups
 from pallas_reduce._src.backends.mosaic.planner.kernel import Exchange, Finish, GpuKernel, Staging
 from pallas_reduce._src.backends.mosaic.planner.thresholds import thresholds_for
 from pallas_reduce._src.ir import dtypes, float8
@@ -33,11 +33,11 @@ OPTIONS: Options = {
 
 
 def _with_grid(kernel: GpuKernel, gpu: Gpu, largest: int = 0) -> GpuKernel:
-    """Fills blocks with teams, and shares the looped dimensions among those that run at once."""
+    """Fills blocks with thread groups. Those that run at once share the looped dimensions."""
     t = thresholds_for(gpu)
     problem = kernel.problem
-    team = kernel.threads * kernel.inner
-    kernel = dataclasses.replace(kernel, outer=max(t.smallest_block // team, 1))
+    threads = kernel.threads * kernel.inner
+    kernel = dataclasses.replace(kernel, outer=max(t.smallest_block // threads, 1))
     if not problem.looped:
         return kernel
     blocks = gpu.multiprocessors
@@ -45,17 +45,18 @@ def _with_grid(kernel: GpuKernel, gpu: Gpu, largest: int = 0) -> GpuKernel:
         blocks = int(blocks * t.cluster_occupancy)
     blocks = max(blocks // kernel.cluster // kernel.pieces, 1)
     # One large block per multiprocessor: the grid then runs in one wave whatever its registers.
-    largest = largest or teams.summing_block(t, problem, kernel.vector)
-    while kernel.block_threads < largest and blocks * kernel.teams < kernel.bundles(
+    largest = largest or thread_groups.summing_block(t, problem, kernel.vector)
+    while kernel.block_threads < largest and blocks * kernel.thread_groups < kernel.bundles(
         problem.batch_axes
     ):
         kernel = dataclasses.replace(kernel, outer=2 * kernel.outer)
     looped = kernel.bundles(problem.looped)
     fixed = kernel.bundles(kernel.fixed)
-    parts = min(max(blocks * kernel.teams // fixed, 1), looped)
-    if kernel.parts_are_neighbours and (fixed == 1 or looped >= kernel.teams):
-        whole = cdiv(parts, kernel.teams) if parts == looped else max(parts // kernel.teams, 1)
-        parts = whole * kernel.teams
+    per_block = kernel.thread_groups
+    parts = min(max(blocks * per_block // fixed, 1), looped)
+    if kernel.parts_are_neighbours and (fixed == 1 or looped >= per_block):
+        whole = cdiv(parts, per_block) if parts == looped else max(parts // per_block, 1)
+        parts = whole * per_block
     # Further whole waves of blocks, where a thread's running sum would lose accuracy.
     return dataclasses.replace(kernel, parts=parts * cdiv(looped, parts * t.summed_steps))
 
@@ -73,8 +74,8 @@ def _spread(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
         while not is_enough(kernel) and kernel.bundle[d] > 1:
             bundle = (*kernel.bundle[:d], kernel.bundle[d] // 2, *kernel.bundle[d + 1 :])
             kernel = dataclasses.replace(kernel, bundle=bundle)
-    while not is_enough(kernel) and (busy := kernel.teams - kernel.idle) > 1:
-        kernel = dataclasses.replace(kernel, idle=kernel.teams - busy // 2)
+    while not is_enough(kernel) and (busy := kernel.thread_groups - kernel.idle) > 1:
+        kernel = dataclasses.replace(kernel, idle=kernel.thread_groups - busy // 2)
     return kernel
 
 
@@ -117,7 +118,7 @@ def _sharing_weights(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
                 return found
         return keeping if _fits(keeping, gpu) else kernel
     d = problem.batch_axes[-1]
-    rows = teams.rows_beside_weights(t, problem)
+    rows = thread_groups.rows_beside_weights(t, problem)
     while rows > 1:
         bundle = (*kernel.bundle[:d], rows, *kernel.bundle[d + 1 :])
         found = dataclasses.replace(kernel, bundle=bundle)
@@ -129,10 +130,10 @@ def _sharing_weights(kernel: GpuKernel, gpu: Gpu) -> GpuKernel:
     return kernel
 
 
-def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings, largest: int = 0) -> GpuKernel:
+def _with_settings(layout: GpuKernel, gpu: Gpu, settings: Settings, largest: int = 0) -> GpuKernel:
     """The block and the staging apply where they fit this batch. They change no row's bits."""
     t = thresholds_for(gpu)
-    kernel = _with_grid(teams.reshaped(team, gpu, settings), gpu, largest)
+    kernel = _with_grid(thread_groups.reshaped(layout, gpu, settings), gpu, largest)
     kernel = dataclasses.replace(kernel, exchange=Exchange(settings.get("exchange", "async")))
     if "block" in settings and not kernel.problem.looped:
         outer = max(settings["block"] // (kernel.threads * kernel.inner), kernel.outer)
@@ -146,8 +147,9 @@ def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings, largest: int =
         raise ValueError("its exchange buffer does not fit the shared memory")
     kernel = _sharing_weights(kernel, gpu)
     reloads_weights = kernel.steps > 1 and kernel.weights and not kernel.keeps_weights
-    if reloads_weights and kernel.outer > 1 and not largest:  # Fewer teams may have room for them.
-        smaller = _with_settings(team, gpu, settings, kernel.block_threads // 2)
+    if reloads_weights and kernel.outer > 1 and not largest:
+        # Fewer thread groups may have room for the weights.
+        smaller = _with_settings(layout, gpu, settings, kernel.block_threads // 2)
         return smaller if smaller.keeps_weights else kernel
     return kernel
 
@@ -155,11 +157,11 @@ def _with_settings(team: GpuKernel, gpu: Gpu, settings: Settings, largest: int =
 def _phase(request: Request, gpu: Gpu, piece: int) -> GpuKernel:
     """One kernel of a split row."""
     problem = request.problem
-    team = teams.team_for(problem, gpu, 0 if request.role is Role.MERGE else piece)
-    if isinstance(team, Split):  # A merge is never split again: one piece holds all of its row.
-        team = teams.team_for(problem, gpu, cdiv(problem.length, piece) * piece)
-    assert isinstance(team, GpuKernel)
-    kernel = _with_staging(_with_grid(team, gpu), gpu)
+    layout = thread_groups.layout_for(problem, gpu, 0 if request.role is Role.MERGE else piece)
+    if isinstance(layout, Split):  # A merge is never split again: one piece holds all of its row.
+        layout = thread_groups.layout_for(problem, gpu, cdiv(problem.length, piece) * piece)
+    assert isinstance(layout, GpuKernel)
+    kernel = _with_staging(_with_grid(layout, gpu), gpu)
     kernel = _sharing_weights(kernel, gpu) if kernel.steps > 1 else kernel
     if request.role is not Role.PARTIAL:
         return kernel
@@ -185,9 +187,9 @@ def _laid_out(request: Request) -> GpuKernel | Split:
     assert request.gpu
     if request.split:
         return _phase(request, request.gpu, request.split.piece_length)
-    team = teams.team_for(request.problem, request.gpu)
-    if not isinstance(team, Split):
-        return _with_settings(team, request.gpu, request.settings)
+    layout = thread_groups.layout_for(request.problem, request.gpu)
+    if not isinstance(layout, Split):
+        return _with_settings(layout, request.gpu, request.settings)
     if request.settings:
         raise ValueError("the kernels of a split row have no settings")
-    return team
+    return layout

@@ -9,7 +9,12 @@ import itertools
 import math
 
 from pallas_reduce._src.backends.gpu_buffers import result_buffers
-from pallas_reduce._src.backends.mosaic.planner.row_sums import PeriodicSum, RowSum, Team, row_sum
+from pallas_reduce._src.backends.mosaic.planner.row_sums import (
+    PeriodicSum,
+    RowSum,
+    ThreadGroup,
+    row_sum,
+)
 from pallas_reduce._src.ir import dtypes, monoids
 from pallas_reduce._src.ir.selection import Search
 from pallas_reduce._src.plan.plan import Buffer
@@ -59,22 +64,24 @@ class Finish(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class GpuKernel:
-    """One launch. A team of threads works on a bundle of rows, or on one piece of those rows.
+    """One launch. A thread group works on a bundle of rows, or on one piece of those rows.
 
-    A block's threads are numbered (outer, threads, inner): `inner` and `outer` count its teams.
+    A block's threads are numbered (outer, threads, inner): `inner` and `outer` count its thread
+    groups.
 
     Attributes:
       vector: the adjacent elements in one access of a thread.
-      threads: a team's threads in one block.
+      threads: a thread group's threads in one block.
       unroll: the vectors that a thread folds as one tile.
-      bundle: how many rows a team takes along each dimension. The last may overlap the one before.
-      cluster: the blocks that a team spans.
+      bundle: how many rows a thread group takes along each dimension. The last may overlap the one
+        before.
+      cluster: the blocks that a thread group spans.
       piece: the length of the pieces that a row is cut into, or 0 for none.
-      parts: how many teams share the looped dimensions, each adding up its own partial sum.
-      prefetch: how many rows ahead a looping team copies into shared memory.
-      idle: how many of a block's teams have no rows, so that few rows still fill the chip.
+      parts: how many thread groups share the looped dimensions, each adding up its own partial sum.
+      prefetch: how many rows ahead a looping thread group copies into shared memory.
+      idle: how many of a block's thread groups have no rows, so that few rows still fill the chip.
       converts_float8: whether it may use the instructions for 8-bit floats.
-      keeps_weights: whether a looping team keeps in shared memory the rows that all steps read.
+      keeps_weights: whether the rows that all steps of a loop read stay in shared memory.
     """
 
     problem: Problem
@@ -100,13 +107,13 @@ class GpuKernel:
         return self.outer * self.threads * self.inner
 
     @property
-    def teams(self) -> int:
+    def thread_groups(self) -> int:
         """Per block."""
         return self.outer * self.inner
 
     @property
     def lanes(self) -> int:
-        """A team's threads in one warp."""
+        """A thread group's threads in one warp."""
         return min(self.threads, WARP // self.inner)
 
     @property
@@ -152,37 +159,38 @@ class GpuKernel:
 
     @property
     def fixed(self) -> tuple[int, ...]:
-        """The batch axes that the grid covers, as opposed to a team's loop."""
+        """The batch axes that the grid covers, as opposed to a thread group's loop."""
         return tuple(d for d in self.problem.batch_axes if d not in self.problem.looped)
 
     @property
     def parts_are_neighbours(self) -> bool:
-        """Whether adjacent teams differ in their part, rather than along the fixed dimensions."""
+        """Whether adjacent thread groups differ in their part, not along the fixed dimensions."""
         return bool(self.problem.looped) and (
             self.inner == 1 or self.problem.batch_axes[-1] in self.problem.looped
         )
 
     @property
-    def teams_per_partial(self) -> int:
-        """A block's teams add up their partial sums where they all belong to the same result."""
-        return self.teams if self.parts_are_neighbours and self.parts % self.teams == 0 else 1
+    def thread_groups_per_partial(self) -> int:
+        """How many thread groups share a partial sum: a block's, if they have the same result."""
+        is_shared = self.parts_are_neighbours and self.parts % self.thread_groups == 0
+        return self.thread_groups if is_shared else 1
 
     @functools.cached_property
     def row_sums(self) -> dict[int, RowSum]:
-        """The results that a team adds up along its row, and how."""
-        team = Team(
+        """The results that a thread group adds up along its row, and how."""
+        thread_group = ThreadGroup(
             size=self.threads * self.cluster,
             lanes=self.lanes,
             vector=self.vector,
             vectors=self.vectors,
             blocks=self.pieces * self.cluster,
         )
-        found = {i: row_sum(self.problem, team, i) for i in self.problem.summed_rows}
+        found = {i: row_sum(self.problem, thread_group, i) for i in self.problem.summed_rows}
         return {i: how for i, how in found.items() if how}
 
     @property
     def accumulated(self) -> tuple[int, ...]:
-        """The results that wait in registers until a team has done its last row."""
+        """The results that wait in registers until a thread group has done its last row."""
         return self.problem.summed_rows if self.problem.looped else tuple(self.row_sums)
 
     @property
@@ -192,7 +200,8 @@ class GpuKernel:
     @property
     def grid(self) -> int:
         """In clusters."""
-        return cdiv(self.parts * self.bundles(self.fixed), self.teams - self.idle) * self.pieces
+        busy = self.thread_groups - self.idle
+        return cdiv(self.parts * self.bundles(self.fixed), busy) * self.pieces
 
     @property
     def streamed(self) -> list[Access]:
@@ -213,7 +222,7 @@ class GpuKernel:
 
     @property
     def weights(self) -> list[Access]:
-        """The row operands that are the same for all rows of a team."""
+        """The row operands that are the same for all rows of a thread group."""
         problem = self.problem
         tables = {x.args[0] for x in problem.graph.lookups}
         rows = (x for x in problem.operands if x.is_row and x.node not in tables)
@@ -230,7 +239,7 @@ class GpuKernel:
 
     @property
     def staged_rows(self) -> int:
-        """How many rows of each staged operand a team holds. Columns lie within a vector."""
+        """How many rows of each staged operand a thread group holds. Columns lie in a vector."""
         return math.prod(self.bundle[:-1] if self.problem.is_columnar else self.bundle)
 
     @property
@@ -240,25 +249,25 @@ class GpuKernel:
 
     @property
     def row_slots(self) -> int:
-        """A block's slots for one row of each team. Rows start at whole lines of 128 bytes."""
+        """A block's slots for one row of each thread group. Rows are aligned to 128 bytes."""
         return self.vectors * self.block_threads + cdiv(self.overhang_slots, 8) * 8
 
     @property
     def staging_bytes(self) -> int:
-        """For one bundle of each team."""
+        """For one bundle of each thread group."""
         if self.staging is not Staging.SHARED:
             return 0
         return sum(map(self.slot_bytes, self.staged)) * self.row_slots * self.staged_rows
 
     @property
     def exchanges(self) -> list[int]:
-        """For each stage, how often the team folds its row and exchanges the states."""
+        """For each stage, how often the thread group folds its row and exchanges the states."""
         firsts = (stage[0] for stage in self.problem.graph.stages)
         return [Search(x, SEARCH_DIGITS).rounds if x.op == "cutoff" else 1 for x in firsts]
 
     @property
     def state_words(self) -> int:
-        """The 32-bit words that a team exchanges in its largest stage."""
+        """The 32-bit words that a thread group exchanges in its largest stage."""
         graph = self.problem.graph
         stages = [stage for stage in graph.stages if stage[0].op == "fold"]
         stages += [Search(x, SEARCH_DIGITS).folds for x in graph.searches]
@@ -274,7 +283,7 @@ class GpuKernel:
 
     @property
     def cluster_slots(self) -> int:
-        return self.cluster * self.teams if self.cluster > 1 else 0
+        return self.cluster * self.thread_groups if self.cluster > 1 else 0
 
     @property
     def slots_pitch(self) -> int:
@@ -297,7 +306,8 @@ class GpuKernel:
 
     @property
     def shared_bytes(self) -> int:
-        several_warps = self.teams_per_partial * self.threads > max(WARP, self.threads * self.inner)
+        adding = self.thread_groups_per_partial * self.threads
+        several_warps = adding > max(WARP, self.threads * self.inner)
         is_periodic = any(isinstance(how, PeriodicSum) for how in self.row_sums.values())
         exchanges_sums = several_warps or (is_periodic and self.threads > self.lanes)
         folding = 4 * FOLD_WORDS * self.block_threads if exchanges_sums else 0
@@ -307,11 +317,11 @@ class GpuKernel:
     @property
     def buffers(self) -> list[Buffer]:
         pieces = self.pieces if self.finish is Finish.STORE_PER_PIECE else 1
-        buffers = result_buffers(self.problem, self.parts // self.teams_per_partial, pieces)
+        buffers = result_buffers(self.problem, self.parts // self.thread_groups_per_partial, pieces)
         for i, how in self.row_sums.items():
-            layers, *shape = buffers[i].shape
+            partial_sums, *shape = buffers[i].shape
             buffers[i] = Buffer(
-                (layers * how.layers, *with_ones(shape, how.axes)), buffers[i].dtype
+                (partial_sums * how.partial_sums, *with_ones(shape, how.axes)), buffers[i].dtype
             )
         for i in self.problem.summed_rows:
             result = self.problem.results[i]
@@ -358,5 +368,5 @@ class GpuKernel:
         if self.staged:
             facts.append(f"row in {self.staging}")
         if self.problem.looped:
-            facts.append(f"{self.parts // self.teams_per_partial} partial sums")
+            facts.append(f"{self.parts // self.thread_groups_per_partial} partial sums")
         return ", ".join(facts)

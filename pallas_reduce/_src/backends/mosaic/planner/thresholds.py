@@ -29,7 +29,8 @@ class Thresholds:
     values_with_many_operations: int = 8
     # A dot product does so little per value that its cross-thread step needs more to hide behind.
     values_in_dot: int = 128
-    # A team takes this much more per thread before it doubles, so 2**k + 1 wastes few threads.
+    # A thread group takes this much more per thread before it doubles, so that a row of 2**k + 1
+    # wastes few threads.
     stretch: float = 1.5
     # Lanes along a short row, which cover a cache line. With no row to write, half a line will
     # do, and there are too few bytes to pay for the longer shuffle.

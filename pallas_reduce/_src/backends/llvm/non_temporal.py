@@ -1,4 +1,4 @@
-"""Which results are written straight to main memory, past the caches.
+"""Which results get non-temporal stores, which go straight to main memory, past the caches.
 
 An ordinary store first reads its line. That pays only if the next kernel finds the result in the
 cache, which a large one has left by then.
@@ -18,7 +18,7 @@ _SHARE_OF_L3 = 1 / 3
 
 
 def store_bytes(problem: Problem, cpu: Host, j: int, runs: Sequence[int]) -> int:
-    """The size of result `j`'s stores, or 0 if they go to the cache.
+    """The size of result `j`'s non-temporal stores, or 0 if it gets ordinary ones.
 
     `runs` are the numbers of adjacent values that the kernel stores or deals out at once, or 0.
     """
@@ -27,7 +27,7 @@ def store_bytes(problem: Problem, cpu: Host, j: int, runs: Sequence[int]) -> int
     is_large = 0 < cpu.l3_bytes * _SHARE_OF_L3 <= y.size * bits / 8
     is_whole = y.is_row and y.shape == problem.shape and y.part is None
     is_in_the_cache = j in problem.in_place.values()
-    if not (cpu.gains_by_bypass and is_large and is_whole) or is_in_the_cache:
+    if not (cpu.gains_by_non_temporal and is_large and is_whole) or is_in_the_cache:
         return 0
     # Such a store must be aligned to its own size. The handler checks where a buffer starts.
     size = math.gcd(LINE_BYTES * 8, *(run * bits for run in (*runs, problem.shape[-1]))) // 8

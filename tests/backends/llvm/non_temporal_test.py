@@ -19,7 +19,7 @@ from pallas_reduce._src.check.cases import Case
 from tests.helpers import assert_same_bits, normal
 from tests.problems import plans_of
 
-EPYC = host.Host(l3_bytes=3 * 2**22, gains_by_bypass=True)
+EPYC = host.Host(l3_bytes=3 * 2**22, gains_by_non_temporal=True)
 
 
 def forward_kernel(case, cpu):
@@ -39,17 +39,17 @@ class PlanTest(parameterized.TestCase):
         (Case("sum", (2**21, 16)), 0),
     )
     def test_takes_large_aligned_rows(self, case, size):
-        self.assertEqual(forward_kernel(case, EPYC).bypasses, [size])
+        self.assertEqual(forward_kernel(case, EPYC).non_temporal_bytes, [size])
 
     def test_a_result_that_overwrites_its_operand_stays_in_the_cache(self):
         kernel = forward_kernel(Case("softmax", (4096, 1024)), EPYC)
         donated = kernel.problem.with_donated(kernel.problem.graph.inputs)
-        self.assertEqual(dataclasses.replace(kernel, problem=donated).bypasses, [0])
+        self.assertEqual(dataclasses.replace(kernel, problem=donated).non_temporal_bytes, [0])
 
-    @parameterized.parameters({"l3_bytes": 0}, {"gains_by_bypass": False})
+    @parameterized.parameters({"l3_bytes": 0}, {"gains_by_non_temporal": False})
     def test_needs_a_known_processor(self, **unknown):
         cpu = dataclasses.replace(EPYC, **unknown)
-        self.assertEqual(forward_kernel(Case("softmax", (4096, 1024)), cpu).bypasses, [0])
+        self.assertEqual(forward_kernel(Case("softmax", (4096, 1024)), cpu).non_temporal_bytes, [0])
 
 
 def pages(size, offset=0):
@@ -73,8 +73,8 @@ def call(address, kernel, operands, results):
 class KernelTest(parameterized.TestCase):
     def setUp(self):
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-            self.skipTest("Only x86 kernels on Linux bypass the caches.")
-        self.tiny_cache = dataclasses.replace(host.this(), l3_bytes=1, gains_by_bypass=True)
+            self.skipTest("Only x86 kernels on Linux have non-temporal stores.")
+        self.tiny_cache = dataclasses.replace(host.this(), l3_bytes=1, gains_by_non_temporal=True)
 
     @parameterized.parameters(
         Case("layer_norm", (301, 520)),
@@ -92,20 +92,20 @@ class KernelTest(parameterized.TestCase):
         address = compiler.load(text)
         operands = [abs(normal(0, *x.shape, dtype=x.dtype)) for x in kernel.problem.operands]
         found = []
-        for offset in (0, 16):  # Only the first can bypass.
+        for offset in (0, 16):  # Only the first is aligned.
             found.append([pages(y.size * y.dtype.itemsize, offset) for y in kernel.buffers])
             for result in found[-1]:
                 result[:] = offset
             self.assertIsNone(call(address, kernel, operands, found[-1]))
         assert_same_bits(*found)
 
-    def test_only_aligned_memory_that_was_in_use_is_bypassed(self):
+    def test_only_aligned_memory_that_was_in_use_gets_them(self):
         kernel = forward_kernel(Case("softmax", (64, 1024)), self.tiny_cache)
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(INDEX, [POINTER] * 3), handler.NAME)
         b = Builder(function)
-        b.ret(b.zext(residency.may_bypass(b, kernel, function.args), INDEX))
-        may_bypass = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(
+        b.ret(b.zext(residency.suits_non_temporal(b, kernel, function.args), INDEX))
+        suits_non_temporal = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(
             compiler.load(str(module))
         )
         sizes = np.array(list(kernel.sizes(workers=1).values()), np.int64)
@@ -113,9 +113,9 @@ class KernelTest(parameterized.TestCase):
         verdicts = []
         for touched in (slice(0, 64), slice(-64, None), slice(None)):
             result[touched] = 1
-            verdicts.append(may_bypass(sizes.ctypes.data, None, result.ctypes.data))
+            verdicts.append(suits_non_temporal(sizes.ctypes.data, None, result.ctypes.data))
         self.assertEqual(verdicts, [0, 0, 1])
-        self.assertEqual(may_bypass(sizes.ctypes.data, None, result.ctypes.data + 32), 0)
+        self.assertEqual(suits_non_temporal(sizes.ctypes.data, None, result.ctypes.data + 32), 0)
 
     def test_runs_in_a_program_on_several_threads(self):
         case = Case("layer_norm", (301, 520))

@@ -1,4 +1,4 @@
-"""The team for a row: its vector width, threads, cluster and pieces.
+"""The thread group for a row: its vector width, threads, cluster and pieces.
 
 These fix the order of a reduction. For rows along the last axis they depend on the program, the
 row's length and the GPU, and never on the number of rows.
@@ -65,7 +65,7 @@ def _row_vector(t: Thresholds, problem: Problem) -> int:
 
 
 def _dot_bundle(t: Thresholds, problem: Problem) -> tuple[int, ...]:
-    """Rows that read the same part of a matrix, or the same vector, go to one team."""
+    """Rows that read the same part of a matrix, or the same vector, go to one thread group."""
     bundle = dots.shared_vectors(problem, dots.SHARED_VECTORS)
     for d in dots.matrix_dims(problem)[-1:]:
         most = (
@@ -124,7 +124,7 @@ def _wanted_threads(t: Thresholds, problem: Problem, vector: int, vectors: int) 
     return max(threads, WARP) if problem.length % vector else threads
 
 
-def _interleaved_teams(t: Thresholds, problem: Problem) -> int:
+def _interleaved_thread_groups(t: Thresholds, problem: Problem) -> int:
     """Where a row lies in short runs, neighbouring rows complete each run's half of a line."""
     if problem.has_contiguous_rows:
         return 1
@@ -147,8 +147,8 @@ def _summing_blocks(
     t = thresholds_for(gpu)
     size = summing_block(t, problem, vector)
     cluster = min(max(threads * inner // size, 1), gpu.cluster)
-    team = min(threads, size // inner) * cluster
-    held = cdiv(cdiv(problem.length, vector), team) * vector * _sums(problem)
+    group_threads = min(threads, size // inner) * cluster
+    held = cdiv(cdiv(problem.length, vector), group_threads) * vector * _sums(problem)
     return _Blocks(size, cluster) if held <= t.sum_registers * t.largest_block // size else None
 
 
@@ -181,7 +181,7 @@ def _blocks(
 ) -> _Blocks | None:
     """None if the row has to be split."""
     t = thresholds_for(gpu)
-    inner = _interleaved_teams(t, problem)
+    inner = _interleaved_thread_groups(t, problem)
     if not (is_whole and problem.graph.stages):
         return _Blocks(summing_block(t, problem, vector) if _sums(problem) else t.block)
     if _sums(problem):
@@ -192,7 +192,7 @@ def _blocks(
     return blocks
 
 
-def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
+def _row_layout(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     t = thresholds_for(gpu)
     vector = _row_vector(t, problem)
     vectors = cdiv(piece or problem.length, vector)
@@ -201,7 +201,7 @@ def _row_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     if blocks is None:
         return Split(_piece_length(t, t.piece, problem))
 
-    inner = _interleaved_teams(t, problem)
+    inner = _interleaved_thread_groups(t, problem)
     threads = min(wanted, blocks.size // inner)
     tile = _tile_vectors(t, problem, vector)
     if not problem.graph.stages:  # With nothing to fold, each block takes one tile of a long row.
@@ -239,9 +239,9 @@ def _column_shape(
     if problem.graph.dots:
         shared = dots.shared_vectors(problem, t.vectors_beside_columns)
     bundles = next_power_of_two(problem.size // problem.length // vector // math.prod(shared[:-1]))
-    team = next_power_of_two(cdiv(problem.length, t.column_tile_vectors))
-    inner = min(max(8 * line_bytes // (vector * bits), WARP // team), WARP, bundles)
-    threads = min(team, t.block // inner)
+    group_threads = next_power_of_two(cdiv(problem.length, t.column_tile_vectors))
+    inner = min(max(8 * line_bytes // (vector * bits), WARP // group_threads), WARP, bundles)
+    threads = min(group_threads, t.block // inner)
     unroll = min(cdiv(problem.length, threads * cluster), t.column_tile_vectors)
     bundle = (*shared[:-1], vector)
     if piece:
@@ -259,7 +259,7 @@ def _holds_columns(t: Thresholds, kernel: GpuKernel, capacity: int, most_vectors
     return held <= capacity and kernel.vectors <= most_vectors and sums <= t.sum_registers
 
 
-def _column_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
+def _column_layout(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     t = thresholds_for(gpu)
     graph = problem.graph
     plain = _column_shape(t, problem, t.line_bytes, piece=piece)
@@ -287,19 +287,19 @@ def _column_team(problem: Problem, gpu: Gpu, piece: int) -> GpuKernel | Split:
     return Split(piece) if piece < problem.length or problem.looped else plain
 
 
-def team_for(problem: Problem, gpu: Gpu, piece: int = 0) -> GpuKernel | Split:
+def layout_for(problem: Problem, gpu: Gpu, piece: int = 0) -> GpuKernel | Split:
     """A kernel with no grid yet. With `piece`, it takes pieces of that length."""
-    return (_column_team if problem.is_columnar else _row_team)(problem, gpu, piece)
+    return (_column_layout if problem.is_columnar else _row_layout)(problem, gpu, piece)
 
 
-def reshaped(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
-    """A team with tuned settings. Raises ValueError where no kernel can have them."""
+def reshaped(layout: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
+    """A thread group with tuned settings. Raises ValueError where no kernel can have them."""
     changes = {k: settings[k] for k in ("threads", "cluster", "vector", "unroll") if k in settings}
     if not changes:
-        return team
+        return layout
     t = thresholds_for(gpu)
-    problem = team.problem
-    new = dataclasses.replace(team, **changes)
+    problem = layout.problem
+    new = dataclasses.replace(layout, **changes)
     if problem.is_columnar:
         new = dataclasses.replace(new, bundle=(*new.bundle[:-1], new.vector))
     if not problem.graph.stages:
@@ -311,7 +311,7 @@ def reshaped(team: GpuKernel, gpu: Gpu, settings: Settings) -> GpuKernel:
     too_narrow = new.vector * _narrowest_bits(problem) < 8
     too_many = (new.threads * new.cluster - 1) * new.run >= 2 * problem.length
     for is_wrong, cause in (
-        (new.vector > team.vector or too_narrow, "the vector does not suit the operands"),
+        (new.vector > layout.vector or too_narrow, "the vector does not suit the operands"),
         (new.threads * new.inner > t.largest_block or too_many, "it has too many threads"),
         (group > min(new.threads, WARP) * new.vector, "a group does not fit a warp"),
         (new.is_odd and new.threads < WARP, "an odd row needs a whole warp"),
