@@ -8,6 +8,7 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_reduce as pr
+from pallas_reduce._src import compat
 from tests.accelerate.comparison import AccelerateTestCase, W, X, assert_alike, rms, run
 from tests.helpers import in_turn, normal
 
@@ -62,11 +63,21 @@ class RulesTest(AccelerateTestCase):
         ("scan", scaled_tangent),
     )
     def test_a_rule_may_close_over_a_value_of_the_program(self, place, make):
+        if place == "scan" and compat.JAX_VERSION >= (0, 12, 2):
+            self.skipTest("inside jit, plain JAX cannot differentiate this either")
+
         def loss(x, step):
             with_rule = make(jnp.tanh(step / 10))
             return total(PLACES[place](lambda x: with_rule(rms(x)))(x))
 
         self.assert_same_under(jax.grad, loss, X, 3)
+
+    def test_such_a_backward_rule_holds_inside_scan_outside_jit(self):
+        def loss(x, step):
+            reverse = reversed_gradient(jnp.tanh(step / 10))
+            return total(lax.map(lambda x: reverse(rms(x)), x))
+
+        assert_alike(jax.grad(pr.accelerate(loss))(X, 3), jax.grad(loss)(X, 3))
 
     def test_such_a_rule_gets_the_value_itself_outside_jit(self):
         def loss(x):
