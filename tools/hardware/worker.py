@@ -27,6 +27,7 @@ from pallas_reduce._src.plan.target import Target
 from pallas_reduce._src.primitive import lowering
 from tools.hardware import log
 from tools.hardware.checks import Check, groups
+from tools.ptx import buffers
 
 # A race shows as bits that change from run to run.
 _REPEATS = 3
@@ -45,7 +46,9 @@ class Card:
             return jax.jit(check.fn, donate_argnums=check.donated).lower(*check.draw(0))
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile()
+        compiled = lowered.compile()
+        buffers.check(compiled.as_text())
+        return compiled
 
     def run(self, compiled: jax.stages.Compiled, arguments: Sequence[np.ndarray]) -> Any:
         return jax.device_get(compiled(*jax.device_put(arguments)))
