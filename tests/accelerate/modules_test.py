@@ -148,6 +148,14 @@ class ModulesTest(AccelerateTestCase):
         self.assertLen(gradients(as_it_is), 2)
         assert_alike(gradients(pr.accelerate), gradients(as_it_is))
 
+    def test_a_module_out_of_reach_is_refused_and_unchanged(self):
+        class Registry:
+            norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+
+        with self.assertRaisesRegex(TypeError, "^accelerate.*Pass NNX modules as arguments"):
+            pr.accelerate(lambda x: Registry.norm(x))(X)
+        np.testing.assert_array_equal(Registry.norm.mean[...], np.zeros(16))
+
     def test_inside_a_linen_module_the_error_says_where_the_line_belongs(self):
         class Block(linen.Module):
             @linen.compact

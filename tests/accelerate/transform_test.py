@@ -217,6 +217,12 @@ class TransformTest(AccelerateTestCase):
         with self.assertRaisesRegex(TypeError, "dot_general requires contracting") as raised:
             pr.accelerate(layer)(X, W[:3])
         self.assertIsNone(raised.exception.__context__)
+
+        def complain(x):
+            raise ValueError(f"{rms(x)} is too large")
+
+        with self.assertRaisesRegex(ValueError, "Trace.* is too large"):
+            pr.accelerate(complain)(X)
         with self.assertRaisesRegex(TypeError, "accelerate: fn must be a function"):
             pr.accelerate(X)
 

@@ -38,8 +38,8 @@ _NEEDS_VALUES = (
     jax.errors.JAXIndexError,
     jax.errors.UnexpectedTracerError,
 )
-# How JAX, NumPy and Flax speak of the rest: a traced shape, or state of another trace.
-_ABOUT_TRACING = re.compile(r"Tracer|[Tt]raced (array|value)|trace level|Jax transforms and Flax")
+# Flax raises these for state that belongs to another trace.
+_FLAX_ERRORS = ("JaxTransformError", "TraceContextError")
 
 
 class NotTraceableError(TypeError):
@@ -149,7 +149,7 @@ class _Runner:
         except NotTraceableError:
             raise
         except Exception as error:
-            if isinstance(error, _NEEDS_VALUES) or _ABOUT_TRACING.search(str(error)):
+            if _comes_from_tracing(error):
                 raise self._refusal(f"the function cannot be traced ({_cause(error)}).") from error
             raise
 
@@ -164,6 +164,14 @@ class AcceleratedModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(self.module, *args, **kwargs)
+
+
+def _comes_from_tracing(error: Exception) -> bool:
+    if isinstance(error, _NEEDS_VALUES) or type(error).__name__ in _FLAX_ERRORS:
+        return True
+    # A traced shape, or a method that only real arrays have, raises one of Python's own errors.
+    is_pythons = type(error) in (AttributeError, TypeError, NotImplementedError)
+    return is_pythons and bool(re.search("Tracer|[Tt]raced (array|value)", str(error)))
 
 
 def _cause(error: Exception) -> str:
