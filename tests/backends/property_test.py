@@ -26,7 +26,7 @@ from tests.helpers import (
 )
 from tests.problems import plans_of
 
-SEEDS = list(range(1, 1 + (LONG or 3)))
+SEEDS = list(range(1, 1 + (LONG or 6)))
 DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float64")
 
 
@@ -87,6 +87,28 @@ def draw_program(rng):
     return program
 
 
+def with_gradients(fn, x, y):
+    results, pull = jax.vjp(fn, x, y)
+    return *results, *pull((x, jnp.ones_like(results[1])))
+
+
+@functools.lru_cache(maxsize=8)
+def draw_call(seed):
+    """A fused program, its operands, and its results and gradients in float64.
+
+    All back ends share these, so the reference is computed once.
+    """
+    rng, values = random.Random(seed), np.random.default_rng(seed)
+    (shape, axes), program = draw_layout(rng), draw_program(rng)
+    dtype = jnp.dtype(rng.choice(DTYPES[:2]))
+    x = values.uniform(-1, 1, shape).astype(dtype)
+    y = values.uniform(-1, 1, [rng.choice((1, size)) for size in shape]).astype(dtype)
+    fused = pr.fuse(functools.partial(program, jnp, None), axis=axes, keepdims=True)
+    plain = functools.partial(program, jnp, axes)
+    gradients = in_float64(functools.partial(with_gradients, plain), x, y)[2:]
+    return fused, (x, y), program(np, axes, f64(x), f64(y)), gradients
+
+
 @functools.cache
 def thresholds(op, axis):
     """The last length of each kind of plan, found by bisection."""
@@ -126,23 +148,10 @@ class PropertyTest(parameterized.TestCase):
 
     @parameterized.product(backend=[*KERNEL_BACKENDS, "triton"], seed=SEEDS)
     def test_program(self, backend, seed):
-        rng, values = random.Random(seed), np.random.default_rng(seed)
-        (shape, axes), program = draw_layout(rng), draw_program(rng)
-        dtype = jnp.dtype(rng.choice(DTYPES[:2]))
-        x = values.uniform(-1, 1, shape).astype(dtype)
-        y = values.uniform(-1, 1, [rng.choice((1, size)) for size in shape]).astype(dtype)
-
-        def with_gradients(fn, x, y):
-            results, pull = jax.vjp(fn, x, y)
-            return *results, *pull((x, jnp.ones_like(results[1])))
-
-        fused = pr.fuse(functools.partial(program, jnp, None), axis=axes, keepdims=True)
+        fused, (x, y), results, gradients = draw_call(seed)
         with on(backend):
             got = jax.device_get(jax.jit(functools.partial(with_gradients, fused))(x, y))
-        gradients = in_float64(
-            functools.partial(with_gradients, functools.partial(program, jnp, axes)), x, y
-        )[2:]
-        for result, want in zip(got[:2], program(np, axes, f64(x), f64(y)), strict=True):
+        for result, want in zip(got[:2], results, strict=True):
             # Terms of size 1 may cancel.
             self.assertLessEqual(Expected(want, max(np.abs(want).max(), 1)).excess(result), 1)
         for result, want in zip(got[2:], gradients, strict=True):

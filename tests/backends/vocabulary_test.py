@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import statistics
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax import lax
 
 import pallas_reduce as pr
 from pallas_reduce._src.backends import catalog, choice
+from pallas_reduce._src.backends.mosaic.planner import thread_groups
+from pallas_reduce._src.backends.triton import planner as triton_planner
 from pallas_reduce._src.ir import dtypes, vocabulary
 from pallas_reduce._src.plan.problem import Problem
 from pallas_reduce._src.primitive import lowering
@@ -105,7 +108,10 @@ def operands(dtype):
 
 @functools.cache
 def plain_results(dtype):
-    return jax.device_get(jax.jit(jax.vmap(together(dtype, graphs(dtype))))(*operands(dtype)))
+    plain = jax.vmap(together(dtype, graphs(dtype)))
+    return jax.device_get(
+        jax.jit(plain, compiler_options={"xla_backend_optimization_level": 0})(*operands(dtype))
+    )
 
 
 def assert_agrees(got, want, name):
@@ -137,6 +143,10 @@ class VocabularyTest(parameterized.TestCase):
     def setUp(self):
         self.enter_context(jax.enable_x64(True))
         self.enter_context(np.errstate(all="ignore"))
+        # A GPU kernel has each operation written out for every value that a thread holds, and
+        # compiling that takes most of the time here. Half a row still fills a word with bytes.
+        self.enter_context(mock.patch.object(thread_groups, "_row_vector", return_value=4))
+        self.enter_context(mock.patch.object(triton_planner, "_SMALLEST_TILE", 256))
 
     def test_the_table_has_every_allowed_operation(self):
         used = set()
