@@ -80,7 +80,7 @@ class ProbesTest(parameterized.TestCase):
             jax.make_jaxpr(jax.grad(lambda x: mapped(x).sum()))(X)
             with jax.disable_jit(), jax.debug_nans(True), jax.named_scope("outer"):
                 jax.jvp(inside, [X], [X])
-            with jax.ensure_compile_time_eval(), jax.transfer_guard("disallow"):
+            with jax.ensure_compile_time_eval(), jax.transfer_guard("disallow"), jax.no_tracing():
                 inside(X)
         self.assertEqual(found, [[None] * 4] * 3)
 

@@ -10,14 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat import (
-    Device,
-    Jaxpr,
-    LoweringContext,
-    or_else,
-    private,
-    with_varying_axes,
-)
+from pallas_reduce._src.compat import Device, Jaxpr, LoweringContext, or_else
 
 T = TypeVar("T")
 
@@ -65,7 +58,7 @@ def once_per_module(ctx: LoweringContext, compute: Callable[[Any], T]) -> T:
 
 def without_varying_axes(ctx: LoweringContext) -> Any:
     """A lowering context for plain per-device code. By then the types have been checked."""
-    return ctx.replace(avals_in=[with_varying_axes(a, frozenset()) for a in ctx.avals_in])
+    return ctx.replace(avals_in=[compat.with_varying_axes(a, frozenset()) for a in ctx.avals_in])
 
 
 def program_being_lowered() -> Jaxpr | None:
@@ -103,7 +96,9 @@ def donated_arguments(ctx: LoweringContext, jaxpr: Jaxpr) -> dict[int, int | Non
 @or_else(True)
 def is_lowering_a_part() -> bool:
     """Whether XLA will paste this module into another, as it does for `custom_partitioning`."""
-    helper = inspect.unwrap(private("jax._src.interpreters.mlir", "build_mlir_module_helper"))
+    helper = inspect.unwrap(
+        compat.private("jax._src.interpreters.mlir", "build_mlir_module_helper")
+    )
     frame = inspect.currentframe()
     while frame and frame.f_code is not helper.__code__:
         frame = frame.f_back

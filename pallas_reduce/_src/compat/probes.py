@@ -51,6 +51,7 @@ def _fault_of(probe: Callable[[], None]) -> str | None:
             compat.outside_mesh(),
             compat.unchecked_types(),
             jax.disable_jit(False),
+            jax.no_tracing(False),
             jax.check_tracer_leaks(False),
         ):
             probe()
@@ -128,7 +129,8 @@ def _probe_varying_axes() -> None:
         _expect("the set of varying axes", compat.varying_axes(index), frozenset())
         return x
 
-    jax.make_jaxpr(share)(_VECTOR)
+    with jax.enable_checks(False):  # JAX would object to the unchecked type.
+        jax.make_jaxpr(share)(_VECTOR)
 
 
 def _probe_modules() -> None:
