@@ -26,6 +26,8 @@ BACKENDS = ["xla", "llvm", "ptx"]
 KERNEL_BACKENDS = BACKENDS[1:]
 # How many draws the property tests make in a long run, or 0. A long run also samples nothing.
 LONG = int(os.environ.get("PALLAS_REDUCE_LONG") or 0)
+# XLA's CPU compiler takes half the time with these. Its passes over the whole program still run.
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def in_turn(**choices):
@@ -132,11 +134,11 @@ def vjp(fn, cotangent, *args):
     return jax.device_get(jax.jit(both)(np.asarray(cotangent), *args))
 
 
-def in_float64(fn, *args):
+def in_float64(fn, *args, **jit_options):
     """A plain JAX function in float64: the oracle for derivatives with no closed form at hand."""
     with jax.enable_x64(True), default_promotion():
         wide = [f64(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in args]
-        return jax.device_get(jax.jit(fn)(*wide))
+        return jax.device_get(jax.jit(fn, **jit_options)(*wide))
 
 
 def python(*args, cwd=ROOT, **environment):

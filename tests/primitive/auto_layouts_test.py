@@ -9,7 +9,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import pallas_reduce as pr
-from tests.helpers import LONG, assert_close, default_promotion, in_turn, normal
+from tests.helpers import QUICK_COMPILE, assert_close, default_promotion, in_turn, normal
 from tests.primitive.meshes import collectives_in, kernels_in, mesh_of
 from tools.ptx import offline
 
@@ -22,8 +22,6 @@ LAYOUTS = {
     "sharded sequence": ((2, 2), ("d", "t", "d"), P("d", "t")),
     "sharded features": ((2, 2), ("d", "t", "t"), P("d", None, "t")),
 }
-if not LONG:  # Each takes ten seconds, and the others are harder.
-    del LAYOUTS["data parallel"], LAYOUTS["sharded sequence"]
 # The dtype, the tokens, the width, the heads and the classes.
 SIZES = {"cpu": ("float32", 32, 128, 4, 512), "h100": ("bfloat16", 512, 1024, 8, 32000)}
 
@@ -77,7 +75,7 @@ def filled(x):
 
 
 class LayoutsTest(parameterized.TestCase):
-    @parameterized.parameters(in_turn(name=LAYOUTS, target=["cpu", "h100", "cpu", "cpu"]))
+    @parameterized.parameters(in_turn(name=LAYOUTS, target=["cpu", "cpu", "h100", "cpu", "cpu"]))
     def test_no_more_collectives_than_plain_jax(self, name, target):
         shape, axes, activations = LAYOUTS[name]
         mesh = mesh_of(AxisType.Auto, target, shape, ("d", "t"))
@@ -90,7 +88,11 @@ class LayoutsTest(parameterized.TestCase):
             return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, activations))
 
         def compiled(fn):
-            step = jax.jit(jax.value_and_grad(fn), out_shardings=(None, shardings[0]))
+            step = jax.jit(
+                jax.value_and_grad(fn),
+                out_shardings=(None, shardings[0]),
+                compiler_options=QUICK_COMPILE if target == "cpu" else None,
+            )
             with default_promotion(), jax.default_device(mesh.devices.flat[0]):
                 return offline.compile_lowered(step.lower(*args))
 

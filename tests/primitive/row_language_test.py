@@ -1,5 +1,7 @@
 """Sampling, parts, stacks and groups on meshes, beside `Logits`, and under `accelerate`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ from tests.accelerate.comparison import (
     with_gradients,
 )
 from tests.head import chunking
-from tests.helpers import assert_same_bits, default_promotion, in_turn, normal
+from tests.helpers import QUICK_COMPILE, assert_same_bits, default_promotion, in_turn, normal
 from tests.primitive.meshes import collectives_in, kernels_in, mesh_of
 
 KEY = jax.random.key(0)
@@ -49,18 +51,24 @@ ROWS = {
 }
 
 
+@functools.cache
+def on_one_device(name):
+    with pr.use_backend("xla"):
+        step = jax.jit(with_gradients(pr.fuse(ROWS[name])), compiler_options=QUICK_COMPILE)
+        return jax.device_get(step(X, W))
+
+
 class MeshTest(parameterized.TestCase):
     def setUp(self):
         self.enter_context(default_promotion())
 
-    @parameterized.parameters(in_turn(kind=[AxisType.Explicit, AxisType.Auto], name=ROWS))
+    @parameterized.product(kind=[AxisType.Explicit, AxisType.Auto], name=list(ROWS))
     def test_rows_and_the_row_itself_are_sharded(self, kind, name):
         step = with_gradients(pr.fuse(ROWS[name]))
-        with pr.use_backend("xla"):
-            want = jax.device_get(jax.jit(step)(X, W))
+        want = on_one_device(name)
         with jax.set_mesh(mesh_of(kind, shape=(2, 4), names=("d", "m"))), pr.use_backend("llvm"):
             args = jax.device_put((X, W), (jax.P("d", "m"), jax.P("m")))
-            compiled = jax.jit(step).lower(*args).compile()
+            compiled = jax.jit(step).lower(*args).compile(QUICK_COMPILE)
             got = jax.device_get(compiled(*args))
         self.assertGreaterEqual(kernels_in(compiled), 2)
         assert_alike(got, want)
@@ -69,7 +77,7 @@ class MeshTest(parameterized.TestCase):
         ("parts", (jax.P(None, "d"),) * 2), ("stack", (jax.P(),) * 2), ("draws", jax.P(None, "d"))
     )
     def test_with_axis_name(self, name, specs):
-        want = jax.device_get(jax.jit(with_gradients(pr.fuse(ROWS[name])))(X, W))
+        want = on_one_device(name)
         in_specs = jax.P(None, "d"), jax.P("d")
         with jax.set_mesh(mesh_of(AxisType.Explicit, shape=(4,))):
             fused = pr.fuse(ROWS[name], axis_name="d")
