@@ -80,13 +80,11 @@ def counter_of(flow: Flow, iota: Equation) -> Atom:
     """Adds the 1-D iota that a larger one repeats, such as the row numbers of `jnp.eye`."""
     aval = iota.outvars[0].aval
     d = iota.params["dimension"]
-    sharding = aval.sharding.update(
-        spec=aval.sharding.spec.update(partitions=[aval.sharding.spec[d]])
-    )
-    counter = Var(aval.update(shape=(aval.shape[d],), sharding=sharding))
-    params = dict(
-        dimension=0, shape=counter.aval.shape, sharding=iota.params["sharding"] and sharding
-    )
+    spec = aval.sharding.spec.update(partitions=[aval.sharding.spec[d]])
+    sharding = aval.sharding.update(spec=spec)
+    shape = (aval.shape[d],)
+    counter = Var(aval.update(shape=shape, sharding=sharding))
+    params = dict(dimension=0, shape=shape, sharding=iota.params["sharding"] and sharding)
     flow.add(iota.replace(outvars=[counter], params=iota.params | params), (-1,))
     return counter
 
