@@ -92,21 +92,32 @@ class _Cluster:
         ]
 
 
-def _function(cluster: _Cluster, undifferentiated: Function | None) -> Function:
+@dataclasses.dataclass
+class _Traces:
+    """What has been traced for a cluster. Equal clusters share it, so JAX's caches see it once."""
+
+    fused: compat.Jaxpr | None = None
+    call: Equation | None = None
+
+
+@functools.lru_cache(maxsize=256)
+def _traces_of(cluster: _Cluster, context: object) -> _Traces:
+    return _Traces()
+
+
+def _function(cluster: _Cluster, traces: _Traces, undifferentiated: Function | None) -> Function:
     """`undifferentiated` computes the results wherever no derivative is taken."""
 
     def run(*operands: Array) -> list[Array]:
         return cluster.run(operands)
 
     def with_two_forms(*operands: Array) -> list[Array]:
-        fused = jax.make_jaxpr(run)(*operands)
+        fused = traces.fused = traces.fused or jax.make_jaxpr(run)(*operands)
 
         def without_copies(*operands: Array) -> list[Array]:
             results = (undifferentiated or jaxpr_as_fun(fused))(*operands)
-            return [
-                *results[: len(cluster.results)],
-                *(operands[i] for i in cluster.passed_through),
-            ]
+            passed = (operands[i] for i in cluster.passed_through)
+            return [*results[: len(cluster.results)], *passed]
 
         plain = jax.make_jaxpr(without_copies)(*operands)
         plain, _ = rules.pruned(plain, [True] * len(plain.out_avals), [True] * len(operands))
@@ -115,9 +126,7 @@ def _function(cluster: _Cluster, undifferentiated: Function | None) -> Function:
     return with_two_forms if cluster.passed_through or undifferentiated else run
 
 
-def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | None) -> Equation:
-    function = _function(cluster, undifferentiated)
-
+def _traced(cluster: _Cluster, beside: Equation, function: Function) -> Equation:
     def accelerated(*operands: Array) -> list[Array]:
         return function(*operands)
 
@@ -128,12 +137,6 @@ def _traced(cluster: _Cluster, beside: Equation, undifferentiated: Function | No
     if (got := [v.aval for v in eqn.outvars]) != wanted or len(eqn.invars) != len(avals):
         raise TypeError(f"its results would have the types {got}")
     return eqn
-
-
-@functools.lru_cache(maxsize=256)
-def _slot(cluster: _Cluster, context: object) -> list[Equation]:
-    """Holds the traced call once there is one, so that JAX's caches see one jaxpr."""
-    return []
 
 
 def _as_written(found: Translation) -> Function:
@@ -171,9 +174,9 @@ def equation_for(
         tuple(with_barriers),
         config.current_backend(),
     )
+    context = equations.context_of(seed), jax.dtypes.canonicalize_dtype(np.int64)
+    traces = _traces_of(cluster, context)
     if only_derivatives:
-        return _traced(cluster, seed, _as_written(found))
-    slot = _slot(cluster, (equations.context_of(seed), jax.dtypes.canonicalize_dtype(np.int64)))
-    if not slot:
-        slot.append(_traced(cluster, seed, None))
-    return slot[0]
+        return _traced(cluster, seed, _function(cluster, traces, _as_written(found)))
+    traces.call = traces.call or _traced(cluster, seed, _function(cluster, traces, None))
+    return traces.call
