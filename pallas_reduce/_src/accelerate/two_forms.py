@@ -21,6 +21,8 @@ from pallas_reduce._src import compat
 from pallas_reduce._src.compat import Jaxpr, rules
 from pallas_reduce._src.compat.rules import Dim, Mask
 from pallas_reduce._src.jaxprs.evaluation import interleave, negate, those_where
+from pallas_reduce._src.primitive import definition
+from pallas_reduce._src.program.fold import zero_tangent
 
 two_forms_p = Primitive("two_forms")
 
@@ -68,8 +70,7 @@ def _jvp_with_zeros(
         those_where(moves, primals),
         those_where(moves, tangents),
     )
-    zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
-    return results, [moved[i] if i in varying else zero for i, zero in enumerate(zeros)]
+    return results, [moved[i] if i in varying else zero_tangent(y) for i, y in enumerate(results)]
 
 
 def _jvp(
@@ -117,11 +118,8 @@ def _dce(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], compat.Equ
     needed = _operands_for(used, eqn.params)
     to_run, _ = rules.pruned(eqn.params["jaxpr"], used, needed)
     to_differentiate, _ = rules.pruned(eqn.params["differentiated"].jaxpr, used, needed)
-    return list(needed), eqn.replace(
-        invars=those_where(needed, eqn.invars),
-        outvars=those_where(used, eqn.outvars),
-        params=dict(jaxpr=to_run, differentiated=_Hidden(to_differentiate)),
-    )
+    hidden = _Hidden(to_differentiate)
+    return definition.narrowed(eqn, needed, used, jaxpr=to_run, differentiated=hidden)
 
 
 def _unknown_results(is_unknown: Mask, params: dict[str, Any]) -> Mask:

@@ -71,9 +71,10 @@ def _state(
 
 def _traced(leaves: Sequence[Any], tree: Any, is_traced: Sequence[bool]) -> Step:
     names: list[str] = []
+    static = those_where(negate(is_traced), leaves)
 
     def step(*traced: Any) -> list[Any]:
-        pairs = zip(leaves, interleave(is_traced, traced, leaves_left), strict=True)
+        pairs = zip(leaves, interleave(is_traced, traced, static), strict=True)
         call = tree.unflatten(jax.new_ref(x) if _is_ref(leaf) else x for leaf, x in pairs)
         fn, args, kwargs = call
         before = _state(*call)
@@ -85,7 +86,6 @@ def _traced(leaves: Sequence[Any], tree: Any, is_traced: Sequence[bool]) -> Step
         names.extend(name for name, y in found.items() if isinstance(y, jax.Array))
         return [found[name] for name in names]
 
-    leaves_left = those_where(negate(is_traced), leaves)
     arguments = list(map(_value_of, those_where(is_traced, leaves)))
     closed = jax.make_jaxpr(step)(*arguments)
     arrays = [*leaves, *equations.constants(closed).values()]

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr
 
 from pallas_reduce._src import compat
-from pallas_reduce._src.compat import tracers
+from pallas_reduce._src.compat import rules, tracers
 from pallas_reduce._src.ir import dtypes, monoids, vocabulary
 from pallas_reduce._src.jaxprs import evaluation, names
 from pallas_reduce._src.program import moves, refusals
@@ -54,8 +53,7 @@ def _callee(eqn: compat.Equation) -> compat.Jaxpr | None:
         return eqn.params["program"].closed
     if eqn.primitive.name not in _CALLS:
         return None
-    inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    return inner if hasattr(inner, "consts") else ClosedJaxpr(inner, ())
+    return rules.closed(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
 
 
 def has_custom_rule(eqn: compat.Equation) -> bool:
